@@ -1,0 +1,141 @@
+//! Opens connections for awc: resolves, applies the address guard to the very address used, and starts TLS.
+
+use std::cell::Cell;
+use std::io;
+use std::net::SocketAddr;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Duration;
+
+use actix_tls::connect::{ConnectError, ConnectInfo, Connection};
+use awc::http::{Method, Uri, header};
+use futures_util::future::select_ok;
+use rustls::pki_types::{CertificateDer, ServerName};
+use tokio::net::TcpStream;
+use tokio_rustls::TlsConnector;
+use tokio_util::either::Either;
+use url::{Host, Url};
+
+use super::interim::FinalAnswers;
+use super::{AddressGuard, CallbackUrl, Failure};
+
+/// The head start that each address gets over the next (RFC 8305).
+const STAGGER: Duration = Duration::from_millis(250);
+/// Callers set their own deadline, which also covers the body. awc's must only be longer.
+const NO_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
+
+type Stream = Either<TcpStream, Box<tokio_rustls::client::TlsStream<TcpStream>>>;
+
+#[derive(Clone)]
+pub struct Dialer {
+    guard: Arc<AddressGuard>,
+    tls: TlsConnector,
+}
+
+/// TLS settings that trust the system's roots and `extra_roots`.
+pub fn tls_config(extra_roots: Vec<CertificateDer<'static>>) -> Result<rustls::ClientConfig, rustls::Error> {
+    let mut roots = rustls::RootCertStore::empty();
+    roots.add_parsable_certificates(rustls_native_certs::load_native_certs().certs);
+    extra_roots.into_iter().try_for_each(|root| roots.add(root))?;
+    let builder = rustls::ClientConfig::builder_with_provider(rustls::crypto::aws_lc_rs::default_provider().into());
+    Ok(builder.with_safe_default_protocol_versions()?.with_root_certificates(roots).with_no_client_auth())
+}
+
+impl Dialer {
+    pub fn new(guard: AddressGuard, mut tls: rustls::ClientConfig) -> Self {
+        tls.alpn_protocols = vec![b"http/1.1".to_vec()];
+        Self { guard: guard.into(), tls: Arc::new(tls).into() }
+    }
+
+    /// This dialer without the guard, for addresses that the operator chose.
+    pub fn unguarded(&self) -> Self {
+        Self { guard: AddressGuard::open().into(), tls: self.tls.clone() }
+    }
+
+    pub fn allows_http(&self) -> bool {
+        self.guard.allow_http
+    }
+
+    /// A client for the origin of `url`. It follows no redirect, reads no proxy setting and decompresses nothing.
+    pub fn line(&self, url: &CallbackUrl) -> Line {
+        let dialed = Rc::new(Cell::new(None));
+        let (dialer, origin, outcome) = (self.clone(), Rc::<str>::from(url.origin()), dialed.clone());
+        let connect = actix_service::fn_service(move |info: ConnectInfo<Uri>| {
+            let (dialer, origin, outcome) = (dialer.clone(), origin.clone(), outcome.clone());
+            Box::pin(async move {
+                let stream = dialer.dial(&origin).await;
+                outcome.set(Some(stream.as_ref().map(drop).map_err(|failure| *failure)));
+                let stream = stream.map_err(|failure| ConnectError::Io(io::Error::other(failure)))?;
+                Ok(Connection::new(info.request().clone(), FinalAnswers::new(stream)))
+            })
+        });
+        let connector = awc::Connector::new()
+            .connector(connect)
+            .limit(1 << 20)
+            .timeout(NO_TIMEOUT)
+            .conn_keep_alive(NO_TIMEOUT)
+            .conn_lifetime(Duration::from_secs(600));
+        let client = awc::Client::builder()
+            .connector(connector)
+            .disable_redirects()
+            .disable_timeout()
+            .no_default_headers()
+            .finish();
+        let host = url.origin().rsplit('/').next().and_then(|host| header::HeaderValue::from_str(host).ok());
+        Line { client, host: host.unwrap_or(header::HeaderValue::from_static("")), dialed }
+    }
+
+    async fn dial(&self, origin: &str) -> Result<Stream, Failure> {
+        let url = Url::parse(origin).map_err(|_| Failure::Unresolved)?;
+        let (is_tls, port) = (url.scheme() == "https", url.port_or_known_default().ok_or(Failure::Unresolved)?);
+        let host = match url.host().ok_or(Failure::Unresolved)? {
+            Host::Ipv6(address) => address.to_string(),
+            host => host.to_string(),
+        };
+        let resolved = tokio::net::lookup_host((host.as_str(), port)).await.map_err(|_| Failure::Unresolved)?;
+        let allowed: Vec<SocketAddr> =
+            resolved.filter(|address| self.guard.allows(address.ip(), is_tls)).take(8).collect();
+        if allowed.is_empty() {
+            return Err(Failure::Forbidden);
+        }
+        let tries = allowed.into_iter().zip(0..).map(|(address, turn)| {
+            Box::pin(async move {
+                if turn > 0 {
+                    tokio::time::sleep(STAGGER * turn).await;
+                }
+                TcpStream::connect(address).await
+            })
+        });
+        let (tcp, _) = select_ok(tries).await.map_err(|_| Failure::Refused)?;
+        tcp.set_nodelay(true).map_err(|_| Failure::Refused)?;
+        if !is_tls {
+            return Ok(Either::Left(tcp));
+        }
+        let name = ServerName::try_from(host).map_err(|_| Failure::Tls)?;
+        Ok(Either::Right(Box::new(self.tls.connect(name, tcp).await.map_err(|_| Failure::Tls)?)))
+    }
+}
+
+/// An awc client that is bound to one origin, and so to one thread. Dropping it closes its connections.
+pub struct Line {
+    client: awc::Client,
+    host: header::HeaderValue,
+    dialed: Rc<Cell<Option<Result<(), Failure>>>>,
+}
+
+impl Line {
+    pub fn request(&self, method: Method, target: &str) -> awc::ClientRequest {
+        // The dialer has the real origin and does the TLS, so awc is told of a plain one.
+        let request = self.client.request(method, ["http://_", target].concat());
+        let agent = header::HeaderValue::from_static(concat!("Rookery/", env!("CARGO_PKG_VERSION")));
+        request
+            .no_decompress()
+            .insert_header((header::HOST, self.host.clone()))
+            .insert_header((header::USER_AGENT, agent))
+    }
+
+    /// How the latest new connection went, if there has been one since the last call.
+    pub(super) fn take_dialed(&self) -> Option<Result<(), Failure>> {
+        self.dialed.take()
+    }
+}

@@ -1,0 +1,155 @@
+//! One filter of an event type: the payload field that it reads, and how it compares.
+
+use std::cmp::Ordering;
+
+use serde::{Deserialize, Serialize};
+use serde_json::{Value, json};
+
+use crate::json;
+use crate::limits::ARGUMENT_BYTES;
+
+/// A payload value or an argument, as canonical JSON text.
+pub type Term = Box<str>;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Op {
+    #[default]
+    Equals,
+    AnyOf,
+    NoneOf,
+    Min,
+    Max,
+}
+
+impl Op {
+    /// Whether the events that match can be looked up by the argument's values.
+    pub fn is_indexed(self) -> bool {
+        matches!(self, Self::Equals | Self::AnyOf)
+    }
+
+    pub fn takes_list(self) -> bool {
+        matches!(self, Self::AnyOf | Self::NoneOf)
+    }
+
+    /// Compares the payload's values with the argument's, which are sorted.
+    pub fn holds(self, found: &[Term], given: &[Term]) -> bool {
+        let is_given = |term| given.binary_search(term).is_ok();
+        let within = |beyond| {
+            found.iter().any(|term| given.iter().all(|bound| compare(term, bound).is_some_and(|order| order != beyond)))
+        };
+        match self {
+            Self::Equals | Self::AnyOf => found.iter().any(is_given),
+            Self::NoneOf => !found.iter().any(is_given),
+            Self::Min => within(Ordering::Less),
+            Self::Max => within(Ordering::Greater),
+        }
+    }
+
+    pub fn phrase(self) -> &'static str {
+        match self {
+            Self::Equals => "equals",
+            Self::AnyOf => "is any of",
+            Self::NoneOf => "is none of",
+            Self::Min => "is at least",
+            Self::Max => "is at most",
+        }
+    }
+}
+
+/// Integers are compared as integers, since 64-bit ones lose digits as floats.
+fn compare(a: &str, b: &str) -> Option<Ordering> {
+    match (a.parse::<i128>(), b.parse::<i128>()) {
+        (Ok(a), Ok(b)) => Some(a.cmp(&b)),
+        _ => a.parse::<f64>().ok()?.partial_cmp(&b.parse().ok()?),
+    }
+}
+
+/// A filter as the configuration gives it.
+#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct FilterDefinition {
+    pub field: Option<String>,
+    pub op: Op,
+    /// The schema of one value, also where the argument is a list.
+    pub schema: Option<Value>,
+    pub description: Option<String>,
+    pub required: bool,
+}
+
+impl FilterDefinition {
+    pub(super) fn pointer(&self, name: &str) -> String {
+        self.field.clone().unwrap_or_else(|| json::pointer_step(name))
+    }
+
+    /// This filter's entry in `inputSchema`.
+    pub(super) fn argument_schema(&self, name: &str) -> Value {
+        let is_bound = matches!(self.op, Op::Min | Op::Max);
+        let mut schema =
+            self.schema.clone().unwrap_or_else(|| json!({ "type": if is_bound { "number" } else { "string" } }));
+        if self.op.takes_list() {
+            schema = json!({ "type": "array", "items": schema, "minItems": 1 });
+        }
+        if let Some(schema) = schema.as_object_mut() {
+            if let Some(description) = &self.description {
+                schema.insert("description".into(), description.as_str().into());
+            } else if self.op != Op::Equals {
+                let meaning = format!("Only events where {} {} this.", self.pointer(name), self.op.phrase());
+                schema.entry("description").or_insert(meaning.into());
+            }
+        }
+        schema
+    }
+}
+
+#[derive(Debug)]
+pub struct Filter {
+    pub name: String,
+    pub field: Field,
+    pub op: Op,
+}
+
+/// A JSON pointer into the payload, in which the step `*` stands for every item of an array.
+#[derive(Debug)]
+pub struct Field {
+    pub pointer: String,
+    steps: Vec<String>,
+}
+
+impl Field {
+    pub fn new(pointer: String) -> Self {
+        Self { steps: json::steps(&pointer).collect(), pointer }
+    }
+
+    /// The values at this field, with an array giving its items. `None` where it is missing or null.
+    pub fn values(&self, payload: &Value) -> Option<Vec<Term>> {
+        let mut terms = Vec::new();
+        gather(payload, &self.steps, &mut terms).then(|| {
+            // No argument is this long, so such a value equals none and need not be stored twice.
+            terms.retain(|term| term.len() <= ARGUMENT_BYTES);
+            terms.sort_unstable();
+            terms.dedup();
+            terms
+        })
+    }
+}
+
+fn gather(value: &Value, steps: &[String], terms: &mut Vec<Term>) -> bool {
+    match (value, steps.split_first()) {
+        (Value::Null, _) => return false,
+        (Value::Array(items), None) => {
+            terms.extend(items.iter().filter(|item| !item.is_null()).map(|item| json::canonical(item).into()))
+        }
+        (_, None) => terms.push(json::canonical(value).into()),
+        (Value::Array(items), Some((step, rest))) if step == "*" => {
+            for item in items {
+                gather(item, rest, terms);
+            }
+        }
+        (_, Some((step, rest))) => {
+            let inner = value.get(step).or_else(|| value.get(step.parse::<usize>().ok()?));
+            return inner.is_some_and(|inner| gather(inner, rest, terms));
+        }
+    }
+    true
+}

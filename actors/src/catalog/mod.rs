@@ -1,0 +1,242 @@
+//! The event types that a router offers.
+
+mod filter;
+mod keep;
+mod selector;
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use jsonschema::Validator;
+use serde::Deserialize;
+use serde_json::{Map, Value, json};
+
+pub use self::filter::{Field, Filter, FilterDefinition, Op, Term};
+use self::keep::Keep;
+pub use self::selector::{Miss, Selector};
+use crate::refusal::Refusal;
+
+/// An event type as the configuration gives it.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Definition {
+    pub name: String,
+    pub scope: String,
+    pub description: Option<String>,
+    pub replay: Option<bool>,
+    pub payload_schema: Option<Value>,
+    #[serde(default)]
+    pub filters: BTreeMap<String, FilterDefinition>,
+    pub truncate: Option<Truncate>,
+    pub fetch_tool: Option<FetchTool>,
+    pub keep: Option<Vec<String>>,
+    #[serde(default)]
+    pub suggest: Vec<Suggestion>,
+}
+
+/// The text to cut when a webhook would be too large, and the flag that then says so.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Truncate {
+    pub field: String,
+    pub flag: String,
+}
+
+/// A tool that returns the whole event whose `field` equals its `argument`.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct FetchTool {
+    pub name: String,
+    pub argument: String,
+    pub field: String,
+}
+
+/// A subscription to propose after a tool call, with filter values taken from its result.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(deny_unknown_fields)]
+pub struct Suggestion {
+    pub after_tool: String,
+    #[serde(default)]
+    pub arguments: BTreeMap<String, String>,
+}
+
+/// A fault in a definition: the key that has it, and what to do.
+pub type Mistake = (&'static str, String);
+
+/// The sorted pointers of the payload fields that a type indexes.
+pub type Layout = Vec<String>;
+
+#[derive(Clone, Debug)]
+pub struct EventType {
+    pub name: String,
+    pub scope: String,
+    pub replay: bool,
+    pub definition: Definition,
+    /// Its entry in `events/list`.
+    pub descriptor: Value,
+    /// The filters that clients may give, then one for the field of the fetch tool.
+    filters: Arc<[Filter]>,
+    pub(crate) fields: Arc<[Field]>,
+    /// Every layout that stored events of this type can have, the current one included.
+    layouts: Vec<Layout>,
+    pub(crate) keep: Option<Keep>,
+    pub(crate) payload: Option<Arc<Validator>>,
+    input: Arc<Validator>,
+}
+
+impl EventType {
+    pub fn new(definition: Definition) -> Result<Self, Vec<Mistake>> {
+        let mut mistakes = check(&definition);
+        let properties: Map<_, _> =
+            definition.filters.iter().map(|(name, filter)| (name.clone(), filter.argument_schema(name))).collect();
+        let mut input_schema = json!({ "type": "object", "properties": properties, "additionalProperties": false });
+        let required: Vec<_> =
+            definition.filters.iter().filter(|(_, filter)| filter.required).map(|(name, _)| name).collect();
+        if !required.is_empty() {
+            input_schema["required"] = json!(required);
+        }
+        let mut compile = |key, schema: &Value| {
+            let validator = jsonschema::validator_for(schema);
+            validator
+                .map(Arc::new)
+                .map_err(|error| mistakes.push((key, format!("not a valid JSON Schema: {error}"))))
+                .ok()
+        };
+        let payload = definition.payload_schema.as_ref().and_then(|schema| compile("payload_schema", schema));
+        let input = compile("filters", &input_schema);
+        let Some(input) = input.filter(|_| mistakes.is_empty()) else { return Err(mistakes) };
+
+        let replay = definition.replay.unwrap_or(true);
+        let keep = definition.keep.as_deref().map(Keep::new);
+        let mut payload_schema = definition.payload_schema.clone().unwrap_or_else(|| json!({ "type": "object" }));
+        if let Some(keep) = &keep {
+            payload_schema = keep.schema(&payload_schema);
+        }
+        let mut descriptor = json!({
+            "name": definition.name,
+            "delivery": if replay { &["webhook", "push", "poll"][..] } else { &["webhook", "push"] },
+            "inputSchema": input_schema,
+            "payloadSchema": payload_schema,
+        });
+        if let Some(description) = &definition.description {
+            descriptor["description"] = description.as_str().into();
+        }
+
+        let filter = |(name, filter): (&String, &FilterDefinition)| Filter {
+            name: name.clone(),
+            field: Field::new(filter.pointer(name)),
+            op: filter.op,
+        };
+        let fetch = |tool: &FetchTool| Filter {
+            name: tool.argument.clone(),
+            field: Field::new(tool.field.clone()),
+            op: Op::AnyOf,
+        };
+        let filters: Arc<[_]> =
+            definition.filters.iter().map(filter).chain(definition.fetch_tool.iter().map(fetch)).collect();
+        let mut layout: Layout = filters.iter().map(|filter| filter.field.pointer.clone()).collect();
+        layout.sort();
+        layout.dedup();
+        Ok(Self {
+            name: definition.name.clone(),
+            scope: definition.scope.clone(),
+            replay,
+            definition,
+            descriptor,
+            filters,
+            fields: layout.iter().cloned().map(Field::new).collect(),
+            layouts: vec![layout],
+            keep,
+            payload,
+            input,
+        })
+    }
+
+    pub fn filters(&self) -> &[Filter] {
+        &self.filters[..self.definition.filters.len()]
+    }
+}
+
+fn check(definition: &Definition) -> Vec<Mistake> {
+    let mut mistakes = Vec::new();
+    let mut require = |holds: bool, key, message: &str| {
+        if !holds {
+            mistakes.push((key, message.to_owned()));
+        }
+    };
+    let name = &definition.name;
+    let is_plain = !name.contains(|c: char| c.is_control() || c == '"' || c == '\\');
+    require(
+        is_plain && (1..=200).contains(&name.len()),
+        "name",
+        "give 1 to 200 bytes without quotes, backslashes or control characters",
+    );
+    require(
+        crate::login::is_scope(&definition.scope),
+        "scope",
+        "give one word without spaces or quotes, such as \"orders:read\"",
+    );
+    require(
+        definition.payload_schema.as_ref().is_none_or(Value::is_object),
+        "payload_schema",
+        "give a table, or the path of a JSON Schema file",
+    );
+
+    let filters = definition.filters.values();
+    let lists = filters.clone().filter_map(|filter| filter.schema.as_ref()).any(|schema| schema["type"] == "array");
+    require(!lists, "filters", "`schema` describes one value; for a list of values set op = \"any_of\"");
+    let suggested = definition.suggest.iter().flat_map(|suggestion| &suggestion.arguments);
+    for (name, _) in suggested.clone() {
+        require(
+            definition.filters.contains_key(name),
+            "suggest",
+            &format!("{name:?} is not one of this type's filters"),
+        );
+    }
+    let pointers = (filters.filter_map(|filter| filter.field.as_ref()).map(|field| ("filters", field)))
+        .chain(definition.truncate.iter().map(|rule| ("truncate", &rule.field)))
+        .chain(definition.fetch_tool.iter().map(|tool| ("fetch_tool", &tool.field)))
+        .chain(definition.keep.iter().flatten().map(|field| ("keep", field)))
+        .chain(suggested.map(|(_, field)| ("suggest", field)));
+    for (key, pointer) in pointers {
+        require(
+            pointer.starts_with('/'),
+            key,
+            &format!("{pointer:?} is not a JSON pointer; start it with \"/\", as in \"/message/id\""),
+        );
+    }
+    mistakes
+}
+
+/// The event types, in the order of the configuration.
+#[derive(Clone, Debug, Default)]
+pub struct Catalog {
+    types: Vec<Arc<EventType>>,
+    by_name: BTreeMap<String, usize>,
+}
+
+impl Catalog {
+    pub fn new(types: Vec<EventType>) -> Self {
+        let by_name = types.iter().enumerate().map(|(index, kind)| (kind.name.clone(), index)).collect();
+        Self { types: types.into_iter().map(Arc::new).collect(), by_name }
+    }
+
+    pub fn types(&self) -> &[Arc<EventType>] {
+        &self.types
+    }
+
+    pub fn get(&self, name: &str) -> Result<&Arc<EventType>, Refusal> {
+        self.by_name.get(name).map(|index| &self.types[*index]).ok_or_else(|| Refusal::UnknownEvent(name.into()))
+    }
+
+    /// Adds this catalog's layouts to `known`, and learns the earlier ones from it.
+    pub(crate) fn share_layouts(&mut self, known: &mut BTreeMap<String, Vec<Layout>>) {
+        for kind in &mut self.types {
+            let all = known.entry(kind.name.clone()).or_default();
+            all.extend(kind.layouts.iter().cloned());
+            all.sort();
+            all.dedup();
+            Arc::make_mut(kind).layouts = all.clone();
+        }
+    }
+}

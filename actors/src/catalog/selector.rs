@@ -1,0 +1,152 @@
+//! Which events somebody asked for. Webhooks, poll, push and tools all match through this.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use serde_json::Value;
+
+use super::EventType;
+use super::filter::{Filter, Op, Term};
+use crate::event::Event;
+use crate::json;
+use crate::key::{self, Key};
+use crate::limits::ARGUMENT_BYTES;
+use crate::refusal::Refusal;
+
+#[derive(Clone, Debug)]
+pub struct Selector {
+    pub workspace: Box<str>,
+    pub kind: Arc<EventType>,
+    conditions: Box<[Condition]>,
+}
+
+#[derive(Clone, Debug)]
+struct Condition {
+    filter: usize,
+    given: Box<[Term]>,
+}
+
+impl Condition {
+    fn new<'a>(filter: usize, values: impl IntoIterator<Item = &'a Value>) -> Self {
+        let given: BTreeSet<Term> = values.into_iter().map(|value| json::canonical(value).into()).collect();
+        Self { filter, given: given.into_iter().collect() }
+    }
+}
+
+/// Why an event is not selected.
+#[derive(Debug)]
+pub enum Miss<'a> {
+    Workspace,
+    Type,
+    Filter(&'a Filter, &'a [Term]),
+}
+
+impl Selector {
+    /// Checks `arguments` against the type's filters.
+    pub fn new(workspace: &str, kind: &Arc<EventType>, arguments: &Value) -> Result<Self, Refusal> {
+        let invalid = |message| Err(Refusal::Invalid(message));
+        let Some(members) = arguments.as_object() else {
+            return invalid("`arguments` must be an object of filter names and values".into());
+        };
+        if json::canonical(arguments).len() > ARGUMENT_BYTES {
+            return invalid(format!("`arguments` is longer than {ARGUMENT_BYTES} bytes; give fewer or shorter values"));
+        }
+        let mut conditions = Vec::with_capacity(members.len());
+        for (name, argument) in members {
+            let Some(index) = kind.filters().iter().position(|filter| filter.name == *name) else {
+                let known: Vec<_> = kind.filters().iter().map(|filter| filter.name.as_str()).collect();
+                let known =
+                    if known.is_empty() { "it has none".into() } else { format!("it has {}", known.join(", ")) };
+                return invalid(format!("{} has no filter {}; {known}", kind.name, json::excerpt(name)));
+            };
+            let op = kind.filters[index].op;
+            let values = match argument {
+                Value::Array(items) if op.takes_list() => items.as_slice(),
+                one => std::slice::from_ref(one),
+            };
+            if !matches!(op, Op::Min | Op::Max) && values.iter().any(has_lost_digits) {
+                return invalid(format!("`arguments.{name}` is an integer beyond 64 bits; filter on it as a string"));
+            }
+            conditions.push(Condition::new(index, values));
+        }
+        if let Err(error) = kind.input.validate(arguments) {
+            let complaint = json::shorten(&error.to_string(), 300).into_owned();
+            return invalid(format!(
+                "arguments{}: {complaint}; see the inputSchema of {} in events/list",
+                error.instance_path(),
+                kind.name
+            ));
+        }
+        Ok(Self { workspace: workspace.into(), kind: kind.clone(), conditions: conditions.into() })
+    }
+
+    /// The events in which each named filter has one of its values. The error is a name that the type cannot look up.
+    pub fn pinned<'a>(
+        workspace: &str,
+        kind: &Arc<EventType>,
+        pins: &'a BTreeMap<String, Vec<Value>>,
+    ) -> Result<Self, &'a str> {
+        let condition = |(name, values): (&'a String, &Vec<Value>)| {
+            let filter = kind.filters().iter().position(|filter| filter.name == *name && filter.op.is_indexed());
+            Ok(Condition::new(filter.ok_or(name.as_str())?, values))
+        };
+        Ok(Self {
+            workspace: workspace.into(),
+            kind: kind.clone(),
+            conditions: pins.iter().map(condition).collect::<Result<_, &str>>()?,
+        })
+    }
+
+    /// Those of these events that the type's fetch tool returns for `argument`, which may spell a number as a string.
+    pub fn fetching(&self, argument: &Value) -> Option<Self> {
+        self.kind.definition.fetch_tool.as_ref()?;
+        let number = argument.as_str().and_then(|text| text.parse::<serde_json::Number>().ok()).map(Value::from);
+        let condition = Condition::new(self.kind.filters().len(), number.iter().chain([argument]));
+        Some(Self { conditions: self.conditions.iter().cloned().chain([condition]).collect(), ..self.clone() })
+    }
+
+    /// The filters that were given, each with its values.
+    pub fn conditions(&self) -> impl Iterator<Item = (&Filter, &[Term])> {
+        self.conditions.iter().map(|condition| (&self.kind.filters[condition.filter], &*condition.given))
+    }
+
+    /// A test event matches nothing: it goes only to the subscription that it was made for.
+    pub fn matches(&self, event: &Event) -> bool {
+        !event.is_test && self.covers(event)
+    }
+
+    pub fn covers(&self, event: &Event) -> bool {
+        self.miss(event).is_none()
+    }
+
+    pub fn miss(&self, event: &Event) -> Option<Miss<'_>> {
+        if *self.workspace != event.workspace {
+            Some(Miss::Workspace)
+        } else if self.kind.name != event.name {
+            Some(Miss::Type)
+        } else {
+            self.conditions()
+                .find(|(filter, given)| {
+                    !event.values(&filter.field).is_some_and(|found| filter.op.holds(&found, given))
+                })
+                .map(|(filter, given)| Miss::Filter(filter, given))
+        }
+    }
+
+    /// One or more sets of keys. Every matching event has a key in each set, so any one set finds them all.
+    pub fn key_sets(&self) -> Vec<Vec<Key>> {
+        let type_key = key::of_type(&self.workspace, &self.kind.name);
+        let keys_of = |(filter, given): (&Filter, &[Term])| {
+            let pointer = &filter.field.pointer;
+            let blind_layouts = self.kind.layouts.iter().filter(|layout| !layout.contains(pointer));
+            let layout_keys = blind_layouts.map(|layout| key::of_layout(type_key, layout.iter().map(String::as_str)));
+            given.iter().map(|term| key::of_value(type_key, pointer, term)).chain(layout_keys).collect()
+        };
+        let sets: Vec<_> = self.conditions().filter(|(filter, _)| filter.op.is_indexed()).map(keys_of).collect();
+        if sets.is_empty() { vec![vec![type_key]] } else { sets }
+    }
+}
+
+fn has_lost_digits(value: &Value) -> bool {
+    value.is_f64() && value.as_f64().is_some_and(|float| float >= u64::MAX as f64 || float <= i64::MIN as f64)
+}

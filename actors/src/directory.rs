@@ -1,0 +1,84 @@
+//! Typed access to the small records of the state store: logins, keys and the like.
+
+use std::sync::Arc;
+
+use serde::Serialize;
+use serde::de::DeserializeOwned;
+
+use crate::store::{Document, DocumentWrite, StateStore, StoreError, StoreResult};
+
+pub trait Record: Serialize + DeserializeOwned {
+    const KIND: &str;
+
+    fn id(&self) -> &str;
+
+    /// Labels by which records of this kind can be listed.
+    fn tags(&self) -> Vec<String> {
+        Vec::new()
+    }
+}
+
+#[derive(Clone)]
+pub struct Directory(pub Arc<dyn StateStore>);
+
+impl Directory {
+    pub async fn get<R: Record>(&self, id: &str) -> StoreResult<Option<R>> {
+        self.0.document(R::KIND, id).await?.as_deref().map(decode).transpose()
+    }
+
+    /// Like `get`, for a record that never changes once written. A removal is still in force when it returns.
+    pub async fn get_fixed<R: Record>(&self, id: &str) -> StoreResult<Option<R>> {
+        self.0.fixed_document(R::KIND, id).await?.as_deref().map(decode).transpose()
+    }
+
+    /// Up to `limit` records with all of `tags`, in the order of their ids, from after the id `after`.
+    pub async fn list<R: Record>(&self, tags: &[String], after: &str, limit: usize) -> StoreResult<Vec<R>> {
+        self.0.documents(R::KIND, tags, after, limit).await?.iter().map(|document| decode(document)).collect()
+    }
+
+    pub async fn all<R: Record>(&self, tags: &[String]) -> StoreResult<Vec<R>> {
+        self.list(tags, "", usize::MAX).await
+    }
+
+    /// Replaces a record by what `change` makes of it, `None` meaning no record, and returns the outcome.
+    /// `change` runs again if another write came between.
+    pub async fn update<R: Record>(
+        &self,
+        id: &str,
+        mut change: impl FnMut(Option<R>) -> Option<R>,
+    ) -> StoreResult<Option<R>> {
+        loop {
+            let old = self.0.document(R::KIND, id).await?;
+            let record = change(old.as_deref().map(decode).transpose()?);
+            let new = record.as_ref().map(encode).transpose()?;
+            if old.as_deref() == new.as_ref()
+                || self.0.write_document(DocumentWrite { kind: R::KIND, id: id.into(), old, new }).await?
+            {
+                return Ok(record);
+            }
+        }
+    }
+
+    pub async fn put<R: Record + Clone>(&self, record: &R) -> StoreResult<()> {
+        self.update(record.id(), |_| Some(record.clone())).await.map(drop)
+    }
+
+    /// Removes a record and returns what it was.
+    pub async fn remove<R: Record>(&self, id: &str) -> StoreResult<Option<R>> {
+        let mut removed = None;
+        self.update(id, |old| {
+            removed = old;
+            None
+        })
+        .await?;
+        Ok(removed)
+    }
+}
+
+fn decode<R: Record>(document: &Document) -> StoreResult<R> {
+    serde_json::from_str(&document.body).map_err(StoreError::failed)
+}
+
+fn encode<R: Record>(record: &R) -> StoreResult<Document> {
+    Ok(Document { tags: record.tags(), body: serde_json::to_string(record).map_err(StoreError::failed)? })
+}

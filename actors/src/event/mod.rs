@@ -1,0 +1,205 @@
+//! An event: checked once at ingest, then stored and shared as it is.
+
+mod id;
+mod truncate;
+
+use std::borrow::Cow;
+use std::fmt::Write;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+pub use self::id::EventId;
+use crate::catalog::{EventType, Field, Term};
+use crate::cursor::{Cursor, Position};
+use crate::json;
+use crate::key::{self, Key};
+use crate::limits::BODY_BYTES;
+use crate::time::Moment;
+
+/// The order of these fields is part of the storage format.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Event {
+    pub position: Position,
+    pub accepted_at: Moment,
+    pub id: EventId,
+    pub has_source_id: bool,
+    pub is_test: bool,
+    pub workspace: String,
+    pub name: String,
+    pub timestamp: String,
+    /// The source's own JSON text, whole.
+    pub data: String,
+    kept: Option<String>,
+    fit: Fit,
+    /// The values of the fields that filters read, so that matching parses nothing.
+    fields: Vec<(String, Option<Vec<Term>>)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+enum Fit {
+    Whole,
+    Cut(String),
+    TooLarge,
+}
+
+/// What a source says about one event.
+pub struct Submission<'a> {
+    pub workspace: &'a str,
+    pub id: Option<EventId>,
+    pub timestamp: Option<jiff::Timestamp>,
+    pub data: &'a str,
+}
+
+#[derive(Debug, thiserror::Error)]
+pub enum BadPayload {
+    #[error("its data is not usable JSON: {0}")]
+    Json(#[from] serde_json::Error),
+    #[error("its data must be a JSON object")]
+    NotAnObject,
+    #[error("its data does not fit the type's payload_schema at {pointer:?}: {complaint}")]
+    Schema { pointer: String, complaint: String },
+}
+
+impl Event {
+    pub fn new(kind: &EventType, submission: Submission) -> Result<Self, BadPayload> {
+        let Submission { workspace, id, timestamp, data } = submission;
+        let payload: Value = serde_json::from_str(data)?;
+        if !payload.is_object() {
+            return Err(BadPayload::NotAnObject);
+        }
+        if let Some(schema) = kind.payload.as_ref().filter(|schema| !schema.is_valid(&payload))
+            && let Err(error) = schema.validate(&payload)
+        {
+            let complaint = json::shorten(&error.masked().to_string(), 300).into_owned();
+            return Err(BadPayload::Schema {
+                pointer: json::shorten(error.instance_path().as_str(), 300).into_owned(),
+                complaint,
+            });
+        }
+        let mut event = Self {
+            position: 0,
+            accepted_at: Moment(0),
+            has_source_id: id.is_some(),
+            id: id.unwrap_or_default(),
+            is_test: false,
+            workspace: workspace.into(),
+            name: kind.name.clone(),
+            timestamp: timestamp.map_or_else(|| Moment::now().to_string(), |timestamp| timestamp.to_string()),
+            data: data.into(),
+            kept: kind.keep.as_ref().and_then(|keep| keep.apply(data)),
+            fit: Fit::Whole,
+            fields: kind.fields.iter().map(|field| (field.pointer.clone(), field.values(&payload))).collect(),
+        };
+        let room = BODY_BYTES - event.envelope_bytes(kind.replay);
+        if event.agent_data().len() > room {
+            let cut = kind.definition.truncate.as_ref().and_then(|rule| truncate::cut(event.agent_data(), rule, room));
+            event.fit = cut.map_or(Fit::TooLarge, Fit::Cut);
+        }
+        Ok(event)
+    }
+
+    /// Gives the event its place in the log, and an id if it came without one.
+    pub fn place(&mut self, place: Cursor, accepted_at: Moment) {
+        self.position = place.position;
+        self.accepted_at = accepted_at;
+        if !self.has_source_id {
+            self.id = EventId::made(place);
+        }
+    }
+
+    /// Whether a source that sent both would be sending one event twice.
+    pub fn is_same_as(&self, other: &Self) -> bool {
+        (&self.id, &self.workspace, &self.name) == (&other.id, &other.workspace, &other.name)
+    }
+
+    /// The payload that agents get by poll and push: the type's `keep` fields, or all of it.
+    pub fn agent_data(&self) -> &str {
+        self.kept.as_ref().unwrap_or(&self.data)
+    }
+
+    pub fn is_too_large(&self) -> bool {
+        self.fit == Fit::TooLarge
+    }
+
+    /// The body of this event's webhook, unless it is too large for one.
+    pub fn webhook_body(&self, cursor: Option<Cursor>) -> Option<String> {
+        let data = match &self.fit {
+            Fit::Whole => self.agent_data(),
+            Fit::Cut(data) => data,
+            Fit::TooLarge => return None,
+        };
+        let length = data.len() + self.envelope_bytes(cursor.is_some());
+        let mut body = String::with_capacity(length);
+        self.write_open(&mut body, data);
+        // No room was reserved for a cursor if the type had none when the event came.
+        write_cursor(&mut body, cursor.filter(|_| length <= BODY_BYTES));
+        body.push('}');
+        Some(body)
+    }
+
+    /// Writes the event as a JSON object around `data`, up to but without the closing brace.
+    pub fn write_open(&self, out: &mut String, data: &str) {
+        let pieces = [
+            r#"{"eventId":""#,
+            self.id.as_str(),
+            r#"","name":""#,
+            &self.name,
+            r#"","timestamp":""#,
+            &self.timestamp,
+            r#"","data":"#,
+            data,
+        ];
+        out.extend(pieces);
+    }
+
+    fn envelope_bytes(&self, has_cursor: bool) -> usize {
+        let id = if self.has_source_id { self.id.as_str().len() } else { EventId::MADE_LENGTH };
+        let cursor = if has_cursor { Cursor::LENGTH + 2 } else { "null".len() };
+        r#"{"eventId":"","name":"","timestamp":"","data":,"cursor":}"#.len()
+            + id
+            + self.name.len()
+            + self.timestamp.len()
+            + cursor
+    }
+
+    /// The payload's values at `field`, or `None` where it is missing or null.
+    pub fn values(&self, field: &Field) -> Option<Cow<'_, [Term]>> {
+        match self.fields.iter().find(|(pointer, _)| *pointer == field.pointer) {
+            Some((_, terms)) => terms.as_deref().map(Cow::Borrowed),
+            // The filter is younger than the event.
+            None => field.values(&serde_json::from_str(&self.data).ok()?).map(Cow::Owned),
+        }
+    }
+
+    /// The keys by which selectors find this event.
+    pub fn keys(&self) -> impl Iterator<Item = Key> {
+        let type_key = key::of_type(&self.workspace, &self.name);
+        let layout_key = key::of_layout(type_key, self.fields.iter().map(|(pointer, _)| pointer.as_str()));
+        let value_keys = self.fields.iter().flat_map(move |(pointer, terms)| {
+            terms.iter().flatten().map(move |term| key::of_value(type_key, pointer, term))
+        });
+        [type_key, layout_key].into_iter().chain(value_keys)
+    }
+
+    /// The key by which a repeat of this event is found.
+    pub fn id_key(&self) -> Option<Key> {
+        self.has_source_id.then(|| key::of_id(key::of_type(&self.workspace, &self.name), self.id.as_str()))
+    }
+
+    /// About how much memory the event holds.
+    pub fn weight(&self) -> usize {
+        let cut = if let Fit::Cut(data) = &self.fit { data.len() } else { 0 };
+        let terms: usize =
+            self.fields.iter().flat_map(|(_, terms)| terms.iter().flatten()).map(|term| term.len() + 24).sum();
+        448 + self.data.len() + self.kept.as_ref().map_or(0, String::len) + cut + terms
+    }
+}
+
+/// Writes the member `cursor`, after a comma.
+pub fn write_cursor(out: &mut String, cursor: Option<Cursor>) {
+    match cursor {
+        Some(cursor) => drop(write!(out, r#","cursor":"{cursor}""#)),
+        None => out.push_str(r#","cursor":null"#),
+    }
+}

@@ -1,0 +1,55 @@
+//! What became of each attempt, kept for operators.
+
+use serde::{Deserialize, Serialize};
+
+use crate::callback::Failure;
+use crate::cursor::Position;
+use crate::subscription::SubscriptionId;
+use crate::time::Moment;
+
+/// The order of fields and variants here is part of the storage format.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Entry {
+    pub position: Position,
+    pub subscription: SubscriptionId,
+    pub at: Moment,
+    pub took_ms: u32,
+    pub verdict: Verdict,
+    /// The HTTP status, or why there was none. `None` where nothing was sent.
+    pub answer: Option<Result<u16, Failure>>,
+    pub is_redelivery: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub enum Verdict {
+    Delivered,
+    /// It will be tried again.
+    Failed,
+    GivenUp,
+    /// The callback answered 410 or 413.
+    Declined,
+    TooLarge,
+    /// It left retention first.
+    Expired,
+    /// It waited longer than all retries would have taken, for a callback that was down.
+    Stale,
+    /// The subscription ended or was suspended first.
+    Dropped,
+}
+
+impl Verdict {
+    pub const ALL: [Self; 8] = [
+        Self::Delivered,
+        Self::Failed,
+        Self::GivenUp,
+        Self::Declined,
+        Self::TooLarge,
+        Self::Expired,
+        Self::Stale,
+        Self::Dropped,
+    ];
+
+    pub fn name(self) -> &'static str {
+        ["delivered", "failed", "given_up", "declined", "too_large", "expired", "stale", "dropped"][self as usize]
+    }
+}

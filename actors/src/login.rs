@@ -1,0 +1,133 @@
+//! Logins, and the one check of what a login may read.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use crate::catalog::{EventType, Selector};
+use crate::directory::{Directory, Record};
+use crate::json;
+use crate::refusal::Refusal;
+use crate::store::StoreResult;
+use crate::time::Moment;
+
+pub const WEBHOOK_SCOPE: &str = "webhooks:write";
+
+/// Whether `text` can be an OAuth scope (RFC 6749, section 3.3).
+pub fn is_scope(text: &str) -> bool {
+    (1..=200).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_graphic() && !b"\"\\".contains(&byte))
+}
+
+/// An authenticated MCP principal.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Login {
+    pub id: String,
+    pub name: String,
+    pub workspace: String,
+    pub organization: String,
+    pub scopes: Vec<String>,
+    /// Filters that it must give, each with the values that are its own.
+    pub only: BTreeMap<String, Vec<Value>>,
+    pub created_at: Moment,
+    /// For an OAuth grant: the login whose key made it, and beyond which it never reaches.
+    pub parent: Option<String>,
+    /// For a login from an external issuer: its subject, and when the token that set `scopes` was issued.
+    pub subject: Option<String>,
+    pub issued_at: Moment,
+    /// Set when a login that tokens could bring back is revoked. It is in force while `issued_at` is not later.
+    pub revoked_at: Option<Moment>,
+    pub client: Option<Client>,
+}
+
+/// The application behind a login, as it describes itself.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Client {
+    pub name: String,
+    pub logo: Option<String>,
+}
+
+impl Client {
+    pub fn new(name: &str, logo: Option<&str>) -> Self {
+        let logo = logo.filter(|logo| logo.len() <= 1024 && logo.starts_with("http"));
+        Self { name: json::shorten(name, 100).into_owned(), logo: logo.map(Into::into) }
+    }
+}
+
+impl Record for Login {
+    const KIND: &str = "login";
+
+    fn id(&self) -> &str {
+        &self.id
+    }
+
+    fn tags(&self) -> Vec<String> {
+        let tags = [
+            ("workspace", Some(&self.workspace)),
+            ("parent", self.parent.as_ref()),
+            ("subject", self.subject.as_ref()),
+        ];
+        tags.into_iter().filter_map(|(name, value)| Some(format!("{name}:{}", value?))).collect()
+    }
+}
+
+impl Login {
+    pub async fn in_force(directory: &Directory, id: &str) -> StoreResult<Option<Self>> {
+        match directory.get::<Self>(id).await? {
+            Some(login) => login.effective(directory).await,
+            None => Ok(None),
+        }
+    }
+
+    /// The stored login as it counts now: `None` once revoked, and never with more than its parent has.
+    pub async fn effective(mut self, directory: &Directory) -> StoreResult<Option<Self>> {
+        if let Some(parent) = &self.parent {
+            let Some(parent) = directory.get::<Self>(parent).await? else { return Ok(None) };
+            self.scopes.retain(|scope| parent.holds(scope));
+            self.only = parent.only;
+        }
+        Ok(Some(self).filter(|login| !login.is_revoked()))
+    }
+
+    pub fn is_revoked(&self) -> bool {
+        self.revoked_at.is_some_and(|revoked_at| self.issued_at <= revoked_at)
+    }
+
+    pub fn holds(&self, scope: &str) -> bool {
+        self.scopes.iter().any(|held| held == scope)
+    }
+
+    pub fn require<'a>(&self, scopes: impl IntoIterator<Item = &'a str>) -> Result<(), Refusal> {
+        let missing: Vec<_> = scopes.into_iter().filter(|scope| !self.holds(scope)).map(String::from).collect();
+        if missing.is_empty() { Ok(()) } else { Err(Refusal::MissingScopes(missing)) }
+    }
+
+    /// All that this login may read of a type. Every way of reading events is bounded by this.
+    pub fn view(&self, kind: &Arc<EventType>) -> Result<Selector, Refusal> {
+        self.require([kind.scope.as_str()])?;
+        Selector::pinned(&self.workspace, kind, &self.only).map_err(|name| {
+            Refusal::Pinned(format!("This login is pinned by the filter `{name}`, which {} does not have.", kind.name))
+        })
+    }
+
+    /// The selector for `arguments`, if it stays within this login's view.
+    pub fn select(&self, kind: &Arc<EventType>, arguments: &Value) -> Result<Selector, Refusal> {
+        let view = self.view(kind)?;
+        let selector = Selector::new(&self.workspace, kind, arguments)?;
+        for (pin, own) in view.conditions() {
+            if !selector
+                .conditions()
+                .any(|(filter, given)| filter.name == pin.name && given.iter().all(|term| own.contains(term)))
+            {
+                let own = json::shorten(&own.join(", "), 300).into_owned();
+                return Err(Refusal::Pinned(format!(
+                    "This login must give the filter `{}`, with no value but its own: {own}.",
+                    pin.name
+                )));
+            }
+        }
+        Ok(selector)
+    }
+}

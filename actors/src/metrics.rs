@@ -1,0 +1,73 @@
+//! The counters of the routing core. No label takes a value from a client or a source.
+
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
+use prometheus_client::metrics::gauge::Gauge;
+use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
+use prometheus_client::registry::Registry;
+
+use crate::history::Verdict;
+
+/// Counters that differ in one label.
+pub type Counters = Family<[(&'static str, &'static str); 1], Counter>;
+
+pub struct Metrics {
+    pub accepted: Counter,
+    pub duplicates: Counter,
+    pub too_large: Counter,
+    deliveries: [Counter; Verdict::ALL.len()],
+    pub delivery_seconds: Histogram,
+    pub subscriptions: Gauge,
+    pub streams: Gauge,
+    pub backlog: Gauge,
+    pub backlog_age: Gauge,
+    pub restarts: Counter,
+    pub history_dropped: Counter,
+}
+
+impl Metrics {
+    pub fn new(registry: &mut Registry) -> Self {
+        let (events, deliveries) = (Counters::default(), Counters::default());
+        let [accepted, duplicates, too_large] =
+            ["accepted", "duplicate", "too_large"].map(|status| events.get_or_create_owned(&[("status", status)]));
+        let metrics = Self {
+            accepted,
+            duplicates,
+            too_large,
+            deliveries: Verdict::ALL.map(|verdict| deliveries.get_or_create_owned(&[("outcome", verdict.name())])),
+            delivery_seconds: Histogram::new(exponential_buckets(0.001, 4.0, 13)),
+            subscriptions: Gauge::default(),
+            streams: Gauge::default(),
+            backlog: Gauge::default(),
+            backlog_age: Gauge::default(),
+            restarts: Counter::default(),
+            history_dropped: Counter::default(),
+        };
+        registry.register("ingested_events", "Events answered 202, by status", events);
+        registry.register("deliveries", "Webhook attempts and dropped events, by outcome", deliveries);
+        registry.register(
+            "delivery_latency_seconds",
+            "Time from acceptance to a callback's 2xx",
+            metrics.delivery_seconds.clone(),
+        );
+        registry.register("subscriptions", "Subscription actors on this router", metrics.subscriptions.clone());
+        registry.register("streams", "Open push streams", metrics.streams.clone());
+        registry.register("backlog", "Deliveries in flight, waiting or to be retried", metrics.backlog.clone());
+        registry.register("backlog_age_seconds", "Age of the oldest event in the backlog", metrics.backlog_age.clone());
+        registry.register("actor_restarts", "Subscription actors rebuilt after a panic", metrics.restarts.clone());
+        registry.register(
+            "history_dropped",
+            "Attempts left out of the history because it could not be written",
+            metrics.history_dropped.clone(),
+        );
+        metrics
+    }
+
+    pub fn count(&self, verdict: Verdict, events: u64) {
+        self.deliveries[verdict as usize].inc_by(events);
+    }
+
+    pub fn counted(&self, verdict: Verdict) -> u64 {
+        self.deliveries[verdict as usize].get()
+    }
+}

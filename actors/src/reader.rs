@@ -1,0 +1,167 @@
+//! Reads the log by selector. Webhooks that are behind, poll, push and tools all catch up through this.
+
+use std::ops::RangeInclusive;
+use std::sync::Arc;
+use std::time::Duration;
+
+use crate::catalog::Selector;
+use crate::cursor::{Cursor, Position};
+use crate::event::{Event, EventId};
+use crate::key;
+use crate::store::{Bounds, EventLog, Order, StoreResult};
+use crate::time::Moment;
+
+/// The most events that one page reads, and about how many bytes of them.
+const PAGE_READS: usize = 2_000;
+const PAGE_BYTES: usize = 4 * 1024 * 1024;
+
+#[derive(Clone)]
+pub struct Reader {
+    pub log: Arc<dyn EventLog>,
+}
+
+/// Where a client wants to begin.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Resume {
+    pub cursor: Option<Cursor>,
+    pub max_age: Option<Duration>,
+}
+
+pub struct Start {
+    pub position: Position,
+    /// Whether events after the client's cursor were skipped.
+    pub truncated: bool,
+    pub head: Position,
+}
+
+pub struct Page {
+    pub events: Vec<Arc<Event>>,
+    /// Every match from the beginning of the range up to and including this position is in `events`.
+    pub through: Position,
+}
+
+impl Reader {
+    /// The first positions in `range` that may match, and how far that list is complete.
+    pub(crate) async fn candidates(
+        &self,
+        selector: &Selector,
+        range: RangeInclusive<Position>,
+        order: Order,
+        limit: usize,
+    ) -> StoreResult<(Vec<Position>, Position)> {
+        let far_end = if order == Order::OldestFirst { *range.end() } else { *range.start() };
+        let mut best: Option<(Vec<Position>, Position)> = None;
+        // The rarest filter gets furthest with `limit` positions, so it leaves the least to read.
+        for keys in selector.key_sets() {
+            let positions = self.log.search(&keys, range.clone(), order, limit).await?;
+            let through = positions.last().copied().filter(|_| positions.len() >= limit).unwrap_or(far_end);
+            if best.as_ref().is_none_or(|(most, reach)| {
+                (through.abs_diff(far_end), positions.len()) < (reach.abs_diff(far_end), most.len())
+            }) {
+                best = Some((positions, through));
+            }
+        }
+        Ok(best.unwrap_or((Vec::new(), far_end)))
+    }
+
+    /// Up to `limit` matching events of `range`. The work is bounded, so a page can end early, even empty.
+    pub async fn page(
+        &self,
+        selector: &Selector,
+        mut range: RangeInclusive<Position>,
+        order: Order,
+        limit: usize,
+        bytes: usize,
+    ) -> StoreResult<Page> {
+        let (mut events, mut reads, mut read_bytes, mut kept_bytes) = (Vec::new(), 0, 0, 0);
+        loop {
+            // One more than is wanted, to learn whether the page reaches the end of the range.
+            let (positions, reach) =
+                self.candidates(selector, range.clone(), order, (limit + 1).max(reads).min(PAGE_READS)).await?;
+            for position in positions {
+                if events.len() >= limit
+                    || reads >= PAGE_READS
+                    || kept_bytes >= bytes.min(PAGE_BYTES)
+                    || read_bytes >= 4 * PAGE_BYTES
+                {
+                    return Ok(Page {
+                        events,
+                        through: if order == Order::OldestFirst { position - 1 } else { position + 1 },
+                    });
+                }
+                reads += 1;
+                let Some(event) = self.log.get(position).await? else { continue };
+                read_bytes += event.data.len();
+                if selector.matches(&event) {
+                    kept_bytes += event.data.len();
+                    events.push(event);
+                }
+            }
+            range = if order == Order::OldestFirst {
+                reach + 1..=*range.end()
+            } else {
+                *range.start()..=reach.saturating_sub(1)
+            };
+            if range.is_empty() || reach == 0 {
+                return Ok(Page { events, through: reach });
+            }
+        }
+    }
+
+    /// Up to `limit` of the latest matching events, newest first.
+    pub async fn latest(&self, selector: &Selector, limit: usize) -> StoreResult<Vec<Arc<Event>>> {
+        let Bounds { trimmed, head } = self.log.bounds().await?;
+        Ok(self.page(selector, trimmed + 1..=head, Order::NewestFirst, limit, PAGE_BYTES).await?.events)
+    }
+
+    pub async fn start(&self, selector: &Selector, resume: Resume) -> StoreResult<Start> {
+        let bounds @ Bounds { trimmed, head } = self.log.bounds().await?;
+        let cursor = match resume.cursor.filter(|_| selector.kind.replay) {
+            Some(cursor) if self.log.epochs().contain(cursor, head) => cursor,
+            foreign => return Ok(Start { position: head, truncated: foreign.is_some(), head }),
+        };
+        let kept = cursor.position.max(trimmed);
+        let position = match resume.max_age {
+            Some(age) => self.last_before(Moment::now() - age, Bounds { trimmed: kept, ..bounds }).await?,
+            None => kept,
+        };
+        let mut truncated = kept > cursor.position;
+        if !truncated && position > kept {
+            let skipped = self.page(selector, kept + 1..=position, Order::OldestFirst, 1, PAGE_BYTES).await?;
+            truncated = !skipped.events.is_empty() || skipped.through < position;
+        }
+        Ok(Start { position, truncated, head })
+    }
+
+    /// The position of the last event within `bounds` that was accepted before `time`, or their beginning.
+    pub async fn last_before(&self, time: Moment, bounds: Bounds) -> StoreResult<Position> {
+        let Bounds { trimmed: mut low, head: mut high } = bounds;
+        // Mostly the very first event is young enough, so that one is tried before halving.
+        let mut probe = low + 1;
+        while low < high {
+            if self.log.get(probe).await?.is_none_or(|event| event.accepted_at < time) {
+                low = probe;
+            } else {
+                high = probe - 1;
+            }
+            probe = (low + high).div_ceil(2);
+        }
+        Ok(low)
+    }
+
+    /// The events with this id: in one workspace and type, or with `None` up to `limit` of them anywhere.
+    pub async fn find(&self, id: &EventId, scope: Option<(&str, &str)>, limit: usize) -> StoreResult<Vec<Arc<Event>>> {
+        let exact = scope.map(|(workspace, name)| key::of_id(key::of_type(workspace, name), id.as_str()));
+        let mut positions =
+            self.log.search_ids(exact.map_or(key::of_id_anywhere(id.as_str()), |key| key..=key), limit.max(8)).await?;
+        positions.extend(id.place().map(|place| place.position).filter(|position| !positions.contains(position)));
+        let mut events = Vec::new();
+        for position in positions {
+            let is_it = |event: &Arc<Event>| {
+                event.id == *id && scope.is_none_or(|scope| scope == (&*event.workspace, &*event.name))
+            };
+            events.extend(self.log.get(position).await?.filter(is_it));
+        }
+        Ok(events)
+    }
+}

@@ -1,0 +1,104 @@
+//! Gathers the actors' rows into checkpoints.
+
+use std::sync::Arc;
+
+use actix::Addr;
+use rustc_hash::{FxHashMap, FxHashSet};
+use tokio::sync::mpsc;
+
+use super::{Collect, Collection, Registry};
+use crate::cursor::Position;
+use crate::shared::Shared;
+use crate::store::{Checkpoint, Row, StoreError, StoreResult};
+use crate::subscription::{Kind, Partitions, SubscriptionId};
+
+/// What has been collected and not yet stored. An actor reports a change once, so nothing here may be forgotten.
+#[derive(Default)]
+pub struct Ledger {
+    unwritten: FxHashMap<SubscriptionId, Row>,
+    /// Actors that were asked and did not answer. No checkpoint is safe until they have.
+    pub missing: Vec<SubscriptionId>,
+    stored: (Position, Partitions),
+}
+
+impl Ledger {
+    /// The checkpoint to store after a collection, if one is safe and has any news.
+    pub fn collected(
+        &mut self,
+        collection: Collection,
+        answers: Vec<(SubscriptionId, Option<Row>)>,
+    ) -> Option<Checkpoint> {
+        let Collection { routed, partitions, mut asked } = collection;
+        if answers.len() == asked.len() {
+            asked.clear();
+        } else {
+            let answered: FxHashSet<_> = answers.iter().map(|(id, _)| *id).collect();
+            asked.retain(|id| !answered.contains(id));
+        }
+        self.missing = asked;
+        self.unwritten.extend(answers.into_iter().filter_map(|(id, row)| Some((id, row?))));
+        if !self.missing.is_empty()
+            || partitions.is_empty()
+            || (self.unwritten.is_empty() && self.stored == (routed, partitions))
+        {
+            return None;
+        }
+        // Rows of a partition that is still being adopted wait until checkpoints speak for it.
+        let rows = self.unwritten.extract_if(|id, _| partitions.contain(*id)).map(|(_, row)| row).collect();
+        Some(Checkpoint { partitions, routed, rows: Arc::new(rows) })
+    }
+
+    pub fn written(&mut self, checkpoint: Checkpoint, is_stored: bool) {
+        if is_stored {
+            self.stored = (checkpoint.routed, checkpoint.partitions);
+            self.unwritten.shrink_to_fit();
+        } else {
+            self.unwritten.extend(Arc::unwrap_or_clone(checkpoint.rows).into_iter().map(|row| (row.id, row)));
+        }
+    }
+}
+
+#[derive(Default)]
+pub struct Checkpointer {
+    ledger: Ledger,
+    /// For each subscription with a row: how many events it names, and the position of the oldest.
+    backlog: FxHashMap<SubscriptionId, (u64, Position)>,
+}
+
+impl Checkpointer {
+    pub async fn run(&mut self, shared: &Shared, registry: &Addr<Registry>) -> StoreResult<()> {
+        let (rows, mut replies) = mpsc::unbounded_channel();
+        let collection =
+            registry.send(Collect { again: self.ledger.missing.clone(), rows }).await.map_err(StoreError::failed)?;
+        let mut answers = Vec::with_capacity(collection.asked.len());
+        while replies.recv_many(&mut answers, 4096).await > 0 {}
+        answers.iter().filter_map(|(_, row)| row.as_ref()).for_each(|row| self.tally(row));
+
+        let Some(checkpoint) = self.ledger.collected(collection, answers) else { return Ok(()) };
+        let result = shared.state.checkpoint(checkpoint.clone()).await;
+        self.ledger.written(checkpoint, result.is_ok());
+        result
+    }
+
+    /// Forgets the rows of partitions that another router takes over.
+    pub fn release(&mut self, partitions: Partitions) {
+        self.ledger.unwritten.retain(|id, _| !partitions.contain(*id));
+    }
+
+    fn tally(&mut self, row: &Row) {
+        let Some(progress) = &row.progress else {
+            self.backlog.remove(&row.id);
+            return;
+        };
+        let retried =
+            progress.retries.iter().filter(|attempt| attempt.kind == Kind::Event).map(|attempt| attempt.position);
+        let oldest = retried.chain(progress.waiting_from.map(|position| position + 1)).min().unwrap_or(Position::MAX);
+        self.backlog.insert(row.id, (progress.waiting + progress.retries.len() as u64, oldest));
+    }
+
+    /// How many deliveries the running subscriptions have unsettled, and the position of the oldest.
+    pub fn backlog(&mut self, actors: &super::Actors) -> (u64, Option<Position>) {
+        self.backlog.retain(|id, _| actors.slot(*id).is_some());
+        (self.backlog.values().map(|(count, _)| count).sum(), self.backlog.values().map(|(_, oldest)| *oldest).min())
+    }
+}

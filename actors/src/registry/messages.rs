@@ -1,0 +1,266 @@
+//! The registry's mail, and what it does with each kind.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use actix::{ActorFutureExt, AsyncContext, Context, Handler, Message, MessageResult, WrapFuture};
+use tokio::sync::{Notify, OwnedSemaphorePermit, mpsc, oneshot};
+
+use super::Registry;
+use super::index::Slot;
+use crate::catalog::Selector;
+use crate::cursor::Position;
+use crate::event::Event;
+use crate::store::Row;
+use crate::subscription::{Died, Launch, Live, Mail, Partitions, SubscriptionId};
+
+/// Routes a stretch of the log, or a first part of it, and answers how far routing has come.
+#[derive(Message)]
+#[rtype(Position)]
+pub struct Route {
+    pub events: Vec<Arc<Event>>,
+    pub permit: OwnedSemaphorePermit,
+}
+
+impl Handler<Route> for Registry {
+    type Result = Position;
+
+    fn handle(&mut self, Route { events, permit }: Route, _: &mut Context<Self>) -> Position {
+        self.route(&events, permit);
+        self.routed
+    }
+}
+
+/// Makes a subscription's actor agree with its record. Answers false if its partition does not run here.
+#[derive(Message)]
+#[rtype(bool)]
+pub struct Apply {
+    pub id: SubscriptionId,
+    pub live: Option<Arc<Live>>,
+    /// Dropped once an actor of an earlier generation can start no attempt.
+    pub stopped: oneshot::Sender<()>,
+}
+
+impl Handler<Apply> for Registry {
+    type Result = bool;
+
+    fn handle(&mut self, Apply { id, live, stopped }: Apply, _: &mut Context<Self>) -> bool {
+        if !self.partitions.contain(id) {
+            return false;
+        }
+        match (self.actors.slot(id), live) {
+            (Some(slot), Some(live))
+                if self.members[slot as usize].live.record.generation == live.record.generation =>
+            {
+                self.update(slot, live)
+            }
+            (_, live) => {
+                self.remove(id, Some(stopped));
+                if let Some(live) = live {
+                    self.launch(Launch { progress: live.record.first_progress(), saved: self.routed, live }, 0);
+                }
+            }
+        }
+        true
+    }
+}
+
+/// Starts stored subscriptions. Checkpoints speak for `complete` from then on.
+#[derive(Message)]
+#[rtype("()")]
+pub struct Adopt {
+    pub launches: Vec<Launch>,
+    pub complete: Partitions,
+}
+
+impl Handler<Adopt> for Registry {
+    type Result = ();
+
+    fn handle(&mut self, Adopt { launches, complete }: Adopt, _: &mut Context<Self>) {
+        for launch in launches {
+            self.remove(launch.live.record.id, None);
+            self.launch(launch, 0);
+        }
+        self.partitions.0 |= complete.0;
+    }
+}
+
+/// Stops the actors of these partitions and leaves their stored state alone.
+#[derive(Message)]
+#[rtype("()")]
+pub struct Release(pub Partitions);
+
+impl Handler<Release> for Registry {
+    type Result = ();
+
+    fn handle(&mut self, Release(partitions): Release, _: &mut Context<Self>) {
+        self.partitions = self.partitions.without(partitions);
+        let ids: Vec<_> =
+            self.members.iter().map(|(_, member)| member.live.record.id).filter(|id| partitions.contain(*id)).collect();
+        for id in ids {
+            self.remove(id, None);
+        }
+    }
+}
+
+/// Asks every actor that may have changed for its row, and `again` too.
+#[derive(Message)]
+#[rtype(Collection)]
+pub struct Collect {
+    pub again: Vec<SubscriptionId>,
+    pub rows: mpsc::UnboundedSender<(SubscriptionId, Option<Row>)>,
+}
+
+pub struct Collection {
+    pub routed: Position,
+    pub partitions: Partitions,
+    pub asked: Vec<SubscriptionId>,
+}
+
+impl Handler<Collect> for Registry {
+    type Result = MessageResult<Collect>;
+
+    fn handle(&mut self, Collect { again, rows }: Collect, _: &mut Context<Self>) -> Self::Result {
+        let changed = std::mem::take(&mut *self.shared.changed.lock());
+        for id in changed.into_iter().chain(again) {
+            if let Some(slot) = self.actors.slot(id) {
+                self.watch(slot);
+            }
+        }
+        let mut asked = Vec::with_capacity(self.watched.len());
+        for slot in std::mem::take(&mut self.watched) {
+            if let Some(member) = self.members.get_mut(slot as usize).filter(|member| member.is_watched) {
+                member.is_watched = false;
+                member.address.do_send(Mail::Snapshot(rows.clone()));
+                asked.push(member.live.record.id);
+            }
+        }
+        MessageResult(Collection { routed: self.routed, partitions: self.partitions, asked })
+    }
+}
+
+impl Handler<Died> for Registry {
+    type Result = ();
+
+    /// The dead actor stays a member until its successor starts, so a checkpoint that needs its row waits.
+    fn handle(&mut self, Died { id, incarnation }: Died, context: &mut Context<Self>) {
+        tracing::error!(subscription = %id, "an actor panicked, and is rebuilt from its last checkpoint");
+        let state = self.shared.state.clone();
+        let load = async move {
+            loop {
+                match state.saved(id).await {
+                    Ok(saved) => return saved,
+                    Err(_) => tokio::time::sleep(Duration::from_millis(500)).await,
+                }
+            }
+        };
+        context.spawn(load.into_actor(self).map(move |saved, registry, _| {
+            let member = registry.actors.slot(id).map(|slot| &registry.members[slot as usize]);
+            let Some(live) =
+                member.filter(|member| member.incarnation == incarnation).map(|member| member.live.clone())
+            else {
+                return;
+            };
+            let restarts = registry.remove(id, None) + 1;
+            registry.shared.metrics.restarts.inc();
+            // If the store has moved on to another generation, whoever wrote that is about to apply it.
+            if let Some(saved) = saved.filter(|saved| saved.subscription.generation == live.record.generation) {
+                registry.launch(Launch { live, progress: saved.progress, saved: saved.routed }, restarts);
+            }
+        }));
+    }
+}
+
+/// Has `wake` notified whenever a matching event is routed, until `Unwatch`.
+#[derive(Message)]
+#[rtype("()")]
+pub struct Watch {
+    pub selector: Selector,
+    pub wake: Arc<Notify>,
+    pub slot: oneshot::Sender<Watching>,
+}
+
+/// Ends the watch when dropped.
+pub struct Watching(Slot, actix::Addr<Registry>);
+
+#[derive(Message)]
+#[rtype("()")]
+struct Unwatch(Slot);
+
+impl Drop for Watching {
+    fn drop(&mut self) {
+        self.1.do_send(Unwatch(self.0));
+    }
+}
+
+impl Handler<Watch> for Registry {
+    type Result = ();
+
+    fn handle(&mut self, Watch { selector, wake, slot: reply }: Watch, context: &mut Context<Self>) {
+        let slot = self.streams.vacant_key() as Slot;
+        let keys = self.stream_index.insert(&selector, slot);
+        self.streams.insert((selector, keys, wake));
+        let _ = reply.send(Watching(slot, context.address()));
+    }
+}
+
+impl Handler<Unwatch> for Registry {
+    type Result = ();
+
+    fn handle(&mut self, Unwatch(slot): Unwatch, _: &mut Context<Self>) {
+        let (_, keys, _) = self.streams.remove(slot as usize);
+        self.stream_index.remove(&keys, slot);
+    }
+}
+
+/// Up to `limit` subscriptions that this event was or will be routed to.
+#[derive(Message)]
+#[rtype("Vec<SubscriptionId>")]
+pub struct Matching {
+    pub event: Arc<Event>,
+    pub limit: usize,
+}
+
+impl Handler<Matching> for Registry {
+    type Result = Vec<SubscriptionId>;
+
+    fn handle(&mut self, Matching { event, limit }: Matching, _: &mut Context<Self>) -> Self::Result {
+        let mut ids = std::collections::BTreeSet::new();
+        self.index.visit(&event, |slot| {
+            let live = &self.members[slot as usize].live;
+            if ids.len() < limit
+                && live.record.start < event.position
+                && live.selector.as_ref().is_some_and(|selector| selector.matches(&event))
+            {
+                ids.insert(live.record.id);
+            }
+        });
+        ids.into_iter().collect()
+    }
+}
+
+/// Answers how far routing has come, and for which partitions.
+#[derive(Message)]
+#[rtype("(Position, Partitions)")]
+pub struct Whereabouts;
+
+impl Handler<Whereabouts> for Registry {
+    type Result = MessageResult<Whereabouts>;
+
+    fn handle(&mut self, _: Whereabouts, _: &mut Context<Self>) -> Self::Result {
+        MessageResult((self.routed, self.partitions))
+    }
+}
+
+/// Has every actor set its timer again.
+#[derive(Message)]
+#[rtype("()")]
+pub struct ClockStepped;
+
+impl Handler<ClockStepped> for Registry {
+    type Result = ();
+
+    fn handle(&mut self, _: ClockStepped, _: &mut Context<Self>) {
+        self.members.iter().for_each(|(_, member)| member.address.do_send(Mail::Wake));
+    }
+}

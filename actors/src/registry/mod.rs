@@ -1,0 +1,230 @@
+//! The registry actor: starts, finds and rebuilds subscription actors, and routes the log to them.
+//!
+//! It never waits on I/O. Its mail reaches each actor in order, which is what makes a checkpoint exact:
+//! an actor that is asked for its row has seen everything routed before.
+
+pub mod checkpoint;
+mod index;
+mod messages;
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use actix::{Actor, Addr, ArbiterHandle, AsyncContext, Context, Recipient};
+use dashmap::DashMap;
+use slab::Slab;
+use smallvec::SmallVec;
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot};
+
+use self::index::{Index, Keys, Slot};
+pub use self::messages::*;
+use crate::catalog::Selector;
+use crate::cursor::Position;
+use crate::event::Event;
+use crate::shared::Shared;
+use crate::subscription::{Died, Launch, Live, Mail, Partitions, SubscriptionActor, SubscriptionId};
+
+/// Routed batches that may be in mailboxes, and the most events and matches in each. Together they bound the mail.
+const BATCHES: usize = 4;
+const BATCH_EVENTS: usize = 1024;
+const BATCH_MATCHES: usize = 50_000;
+
+/// Lets other threads reach an actor without going through the registry's mailbox.
+#[derive(Clone, Default)]
+pub struct Actors(Arc<DashMap<SubscriptionId, Handle, rustc_hash::FxBuildHasher>>);
+
+struct Handle {
+    slot: Slot,
+    restarts: u32,
+    address: Addr<SubscriptionActor>,
+}
+
+impl Actors {
+    /// Sends mail if there is such an actor, and returns how often it has been rebuilt.
+    pub fn send(&self, id: SubscriptionId, mail: Mail) -> Option<u32> {
+        let handle = self.0.get(&id)?;
+        handle.address.do_send(mail);
+        Some(handle.restarts)
+    }
+
+    fn slot(&self, id: SubscriptionId) -> Option<Slot> {
+        self.0.get(&id).map(|handle| handle.slot)
+    }
+}
+
+struct Member {
+    address: Addr<SubscriptionActor>,
+    live: Arc<Live>,
+    keys: Keys,
+    incarnation: u64,
+    /// Its matches in the batch being routed.
+    matched: SmallVec<[Position; 2]>,
+    is_watched: bool,
+}
+
+pub struct Registry {
+    shared: Arc<Shared>,
+    arbiters: Vec<ArbiterHandle>,
+    actors: Actors,
+    members: Slab<Member>,
+    index: Index,
+    streams: Slab<(Selector, Keys, Arc<Notify>)>,
+    stream_index: Index,
+    routed: Position,
+    /// The partitions whose subscriptions are all running here.
+    partitions: Partitions,
+    /// Members whose row the next checkpoint has to ask for.
+    watched: Vec<Slot>,
+    incarnations: u64,
+    died: Arc<Recipient<Died>>,
+    /// Dropped with the registry, which tells the router that it has panicked.
+    _alive: tokio_util::sync::DropGuard,
+}
+
+impl Actor for Registry {
+    type Context = Context<Self>;
+}
+
+impl Registry {
+    /// Starts the registry on the first arbiter, where it follows the log from `routed` on.
+    pub fn start(
+        shared: Arc<Shared>,
+        arbiters: Vec<ArbiterHandle>,
+        actors: Actors,
+        routed: Position,
+        alive: tokio_util::sync::DropGuard,
+    ) -> Addr<Self> {
+        Self::start_in_arbiter(&arbiters[0].clone(), move |context| {
+            context.set_mailbox_capacity(0);
+            actix_rt::spawn(follow(shared.clone(), context.address(), routed));
+            Self {
+                shared,
+                arbiters,
+                actors,
+                members: Slab::new(),
+                index: Index::default(),
+                streams: Slab::new(),
+                stream_index: Index::default(),
+                routed,
+                partitions: Partitions::default(),
+                watched: Vec::new(),
+                incarnations: 0,
+                died: Arc::new(context.address().recipient()),
+                _alive: alive,
+            }
+        })
+    }
+
+    fn route(&mut self, events: &[Arc<Event>], permit: OwnedSemaphorePermit) {
+        let (mut hit, mut matches) = (Vec::new(), 0);
+        for event in events {
+            self.index.visit(event, |slot| {
+                let member = &mut self.members[slot as usize];
+                if member.matched.last() != Some(&event.position)
+                    && member.live.selector.as_ref().is_some_and(|selector| selector.matches(event))
+                {
+                    if member.matched.is_empty() {
+                        hit.push(slot);
+                    }
+                    member.matched.push(event.position);
+                    matches += 1;
+                }
+            });
+            self.stream_index.visit(event, |slot| {
+                let (selector, _, wake) = &self.streams[slot as usize];
+                if selector.matches(event) {
+                    wake.notify_one();
+                }
+            });
+            self.routed = event.position;
+            if matches >= BATCH_MATCHES {
+                break;
+            }
+        }
+        let permit = Arc::new(permit);
+        for slot in hit {
+            self.watch(slot);
+            let member = &mut self.members[slot as usize];
+            member.address.do_send(Mail::Routed {
+                positions: std::mem::take(&mut member.matched),
+                through: self.routed,
+                _permit: permit.clone(),
+            });
+        }
+    }
+
+    fn watch(&mut self, slot: Slot) {
+        if !std::mem::replace(&mut self.members[slot as usize].is_watched, true) {
+            self.watched.push(slot);
+        }
+    }
+
+    /// Starts an actor for a subscription that has none.
+    fn launch(&mut self, launch: Launch, restarts: u32) {
+        self.incarnations += 1;
+        let (live, shared, routed) = (launch.live.clone(), self.shared.clone(), self.routed);
+        let is_watched = restarts > 0 || launch.progress.is_some() || launch.saved < routed;
+        // An actor that panics again and again waits longer each time, but answers checkpoints meanwhile.
+        let rest = Duration::from_millis(100) * restarts.saturating_sub(1).min(300);
+        let guard = (self.died.clone(), self.incarnations);
+        let arbiter = &self.arbiters[self.incarnations as usize % self.arbiters.len()];
+        let address = SubscriptionActor::start_in_arbiter(arbiter, move |_| {
+            SubscriptionActor::new(shared, launch, routed, rest, is_watched, guard)
+        });
+
+        let slot = self.members.vacant_key() as Slot;
+        let keys = live.selector.as_ref().map(|selector| self.index.insert(selector, slot)).unwrap_or_default();
+        self.actors.0.insert(live.record.id, Handle { slot, restarts, address: address.clone() });
+        self.members.insert(Member {
+            address,
+            live,
+            keys,
+            incarnation: self.incarnations,
+            matched: SmallVec::new(),
+            is_watched: false,
+        });
+        self.shared.metrics.subscriptions.set(self.members.len() as i64);
+        if is_watched {
+            self.watch(slot);
+        }
+    }
+
+    fn update(&mut self, slot: Slot, live: Arc<Live>) {
+        let member = &mut self.members[slot as usize];
+        self.index.remove(&member.keys, slot);
+        member.keys = live.selector.as_ref().map(|selector| self.index.insert(selector, slot)).unwrap_or_default();
+        member.live = live.clone();
+        member.address.do_send(Mail::Update { live, routed: self.routed });
+    }
+
+    /// Stops a subscription's actor, and returns how often that had been rebuilt.
+    fn remove(&mut self, id: SubscriptionId, stopped: Option<oneshot::Sender<()>>) -> u32 {
+        let Some((_, handle)) = self.actors.0.remove(&id) else { return 0 };
+        let member = self.members.remove(handle.slot as usize);
+        self.index.remove(&member.keys, handle.slot);
+        member.address.do_send(Mail::Stop(stopped));
+        self.shared.metrics.subscriptions.set(self.members.len() as i64);
+        handle.restarts
+    }
+}
+
+/// Hands the registry each new stretch of the log, as fast as the actors take their mail.
+async fn follow(shared: Arc<Shared>, registry: Addr<Registry>, mut routed: Position) {
+    let (log, batches) = (&shared.reader.log, Arc::new(Semaphore::new(BATCHES)));
+    let mut bounds = log.watch().subscribe();
+    while bounds.wait_for(|bounds| bounds.head > routed).await.is_ok() {
+        let Ok(permit) = batches.clone().acquire_owned().await else { return };
+        match log.read(routed, BATCH_EVENTS).await {
+            Ok(events) if !events.is_empty() => match registry.send(Route { events, permit }).await {
+                Ok(position) => routed = position,
+                Err(_) => return,
+            },
+            unread => {
+                if let Err(error) = unread {
+                    tracing::warn!(%error, "routing waits, because the log cannot be read");
+                }
+                tokio::time::sleep(Duration::from_millis(500)).await;
+            }
+        }
+    }
+}

@@ -1,0 +1,323 @@
+//! The router: the one interface through which handlers reach events and subscriptions.
+
+mod command;
+mod locks;
+mod notices;
+mod owner;
+mod stream;
+mod subscribe;
+mod upkeep;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use actix::{Addr, Arbiter};
+use arc_swap::ArcSwap;
+use futures_util::{StreamExt, TryStreamExt, stream::iter};
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+use tokio::sync::{mpsc, watch};
+use tokio_util::sync::CancellationToken;
+
+pub use self::command::{Command, Inspection, Peers, Reply};
+use self::locks::Locks;
+pub use self::notices::{Notice, Topic};
+pub use self::owner::Ended;
+pub use self::stream::{Frame, Seat, Stream, StreamInfo};
+pub use self::subscribe::{Identity, SubscribeRequest, Subscribed};
+use crate::callback::{Callbacks, Dialer};
+use crate::catalog::{Catalog, Layout};
+use crate::cursor::Position;
+use crate::dialect::DialectSetting;
+use crate::directory::{Directory, Record};
+use crate::event::{Event, EventId};
+use crate::login::Login;
+use crate::metrics::Metrics;
+use crate::reader::Reader;
+use crate::registry::checkpoint::Checkpointer;
+use crate::registry::{Actors, Registry, Whereabouts};
+use crate::shared::{Shared, Tenure};
+use crate::store::{EventLog, StateStore, StoreError, StoreResult};
+use crate::subscription::{Partitions, RetryPolicy, tag};
+
+/// Changes to subscriptions that are under way at once when many are due, so that they share writes.
+const CHANGES_AT_ONCE: usize = 256;
+
+#[derive(Clone, Debug)]
+pub struct Settings {
+    pub dialect: DialectSetting,
+    pub retention: Duration,
+    pub shortest_lease: Duration,
+    pub longest_lease: Duration,
+    pub verify_timeout: Duration,
+    pub timeout: Duration,
+    pub retries: RetryPolicy,
+    pub old_secret_signs_for: Duration,
+    pub subscriptions_per_organization: u64,
+    pub verifications_per_minute: u64,
+    pub streams_per_login: u64,
+    pub sockets: usize,
+}
+
+pub struct Parts {
+    pub settings: Settings,
+    pub catalog: Catalog,
+    pub log: Arc<dyn EventLog>,
+    pub state: Arc<dyn StateStore>,
+    pub dialer: Dialer,
+    pub metrics: Metrics,
+    /// The other routers, in a cluster.
+    pub peers: Option<Arc<dyn Peers>>,
+}
+
+#[derive(Clone)]
+pub struct Router(Arc<Inner>);
+
+struct Inner {
+    shared: Arc<Shared>,
+    directory: Directory,
+    registry: Addr<Registry>,
+    actors: Actors,
+    peers: Option<Arc<dyn Peers>>,
+    /// Selectors learn of a new catalog before ingest does, so that none misses an event of a new layout.
+    selecting: ArcSwap<Catalog>,
+    catalog: watch::Sender<Arc<Catalog>>,
+    reloading: tokio::sync::Mutex<()>,
+    checkpointer: tokio::sync::Mutex<Checkpointer>,
+    writing_history: tokio::sync::Mutex<()>,
+    /// One subscribe at a time for each id, so that identical calls share a challenge.
+    subscribing: Locks,
+    /// One refresh at a time for each id, so that an actor never gets an older record after a newer one.
+    refreshing: Locks,
+    streams: stream::Streams,
+    ended: Mutex<VecDeque<Ended>>,
+    notices: notices::Notices,
+    closing: CancellationToken,
+    failed: CancellationToken,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Acceptance {
+    Accepted,
+    Duplicate,
+    TooLarge,
+}
+
+impl Acceptance {
+    pub fn name(self) -> &'static str {
+        ["accepted", "duplicate", "too_large"][self as usize]
+    }
+}
+
+/// The field layouts that the types of stored events have had.
+#[derive(Default, Serialize, Deserialize)]
+struct Layouts(BTreeMap<String, Vec<Layout>>);
+
+impl Record for Layouts {
+    const KIND: &str = "layouts";
+
+    fn id(&self) -> &str {
+        "all"
+    }
+}
+
+impl Router {
+    /// Starts the registry and one arbiter for each core. No subscription runs until `adopt`.
+    pub async fn start(parts: Parts) -> StoreResult<Self> {
+        let Parts { settings, catalog, log, state, dialer, metrics, peers } = parts;
+        let directory = Directory(state.clone());
+        let catalog = with_layouts(&directory, catalog).await?;
+        let routed = state.routed().await?;
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let arbiters: Vec<_> = (0..cores).map(|_| Arbiter::new().handle()).collect();
+        let (over, overs) = mpsc::unbounded_channel();
+        let callbacks = Callbacks::new(dialer, settings.sockets, cores);
+        let (reader, tenure) = (Reader { log }, Tenure::new());
+        let shared = Arc::new(Shared {
+            settings,
+            reader,
+            state,
+            callbacks,
+            metrics,
+            tenure,
+            changed: Mutex::default(),
+            over,
+            journal: Mutex::default(),
+        });
+        let (actors, failed) = (Actors::default(), CancellationToken::new());
+        let router = Self(Arc::new(Inner {
+            registry: Registry::start(
+                shared.clone(),
+                arbiters.clone(),
+                actors.clone(),
+                routed,
+                failed.clone().drop_guard(),
+            ),
+            shared,
+            directory,
+            actors,
+            peers,
+            selecting: ArcSwap::new(catalog.clone()),
+            catalog: watch::Sender::new(catalog),
+            reloading: Default::default(),
+            checkpointer: Default::default(),
+            writing_history: Default::default(),
+            subscribing: Locks::default(),
+            refreshing: Locks::default(),
+            streams: Default::default(),
+            ended: Mutex::default(),
+            notices: Default::default(),
+            closing: CancellationToken::new(),
+            failed,
+        }));
+        let keeper = router.clone();
+        arbiters[0].spawn_fn(move || drop(actix_rt::spawn(keeper.keep_up(overs))));
+        Ok(router)
+    }
+
+    pub fn catalog(&self) -> Arc<Catalog> {
+        self.0.catalog.borrow().clone()
+    }
+
+    /// Signals each change of the catalog.
+    pub fn catalog_changes(&self) -> watch::Receiver<Arc<Catalog>> {
+        self.0.catalog.subscribe()
+    }
+
+    pub fn settings(&self) -> &Settings {
+        &self.0.shared.settings
+    }
+
+    pub fn reader(&self) -> &Reader {
+        &self.0.shared.reader
+    }
+
+    pub fn state(&self) -> &dyn StateStore {
+        &*self.0.shared.state
+    }
+
+    pub fn directory(&self) -> &Directory {
+        &self.0.directory
+    }
+
+    pub fn callbacks(&self) -> &Callbacks {
+        &self.0.shared.callbacks
+    }
+
+    pub fn metrics(&self) -> &Metrics {
+        &self.0.shared.metrics
+    }
+
+    /// Cancel this to end every stream, ahead of a shutdown.
+    pub fn closing(&self) -> &CancellationToken {
+        &self.0.closing
+    }
+
+    /// Returns if the registry or the upkeep has panicked. The process should then exit, and start again from its stores.
+    pub async fn failed(&self) {
+        self.0.failed.cancelled().await;
+    }
+
+    /// How far the log has been routed, and the partitions whose subscriptions run here.
+    pub async fn whereabouts(&self) -> StoreResult<(Position, Partitions)> {
+        self.0.registry.send(Whereabouts).await.map_err(StoreError::failed)
+    }
+
+    /// Stores events durably. Routing follows the log, so it does not depend on the caller staying.
+    pub async fn publish(&self, events: Vec<Event>) -> StoreResult<Vec<(EventId, Acceptance)>> {
+        let too_large: Vec<_> = events.iter().map(Event::is_too_large).collect();
+        let (appended, metrics) = (self.reader().log.append(events).await?, self.metrics());
+        let judge = |(appended, is_too_large): (crate::store::Appended, bool)| {
+            let (acceptance, counter) = match appended.position {
+                None => (Acceptance::Duplicate, &metrics.duplicates),
+                Some(_) if is_too_large => (Acceptance::TooLarge, &metrics.too_large),
+                Some(_) => (Acceptance::Accepted, &metrics.accepted),
+            };
+            counter.inc();
+            (appended.id, acceptance)
+        };
+        Ok(appended.into_iter().zip(too_large).map(judge).collect())
+    }
+
+    /// Changes, makes or removes a login, and returns once its subscriptions and streams, and those of its grants, obey.
+    pub async fn change_login(
+        &self,
+        id: &str,
+        change: impl FnMut(Option<Login>) -> Option<Login> + 'static,
+    ) -> StoreResult<Option<Login>> {
+        let (router, id) = (self.clone(), id.to_owned());
+        detached(async move {
+            let directory = router.directory();
+            let login = directory.update(&id, change).await?;
+            let grants = directory.all::<Login>(&[format!("parent:{id}")]).await?;
+            for id in grants.iter().map(|grant| &grant.id).chain([&id]) {
+                router.ask_all(Command::Recheck { login: id.clone() }).await?;
+                let subscriptions = router.state().subscriptions(&[tag::login(id)], None, usize::MAX).await?;
+                iter(subscriptions)
+                    .map(|record| router.refresh(record.id))
+                    .buffer_unordered(CHANGES_AT_ONCE)
+                    .try_for_each(async |_| Ok(()))
+                    .await?;
+            }
+            for grant in grants.iter().filter(|_| login.is_none()) {
+                directory.remove::<Login>(&grant.id).await?;
+            }
+            Ok(login)
+        })
+        .await
+    }
+
+    /// Puts a new catalog in force, ends what it no longer allows, and says whether anything changed.
+    pub async fn reload(&self, catalog: Catalog) -> StoreResult<bool> {
+        let router = self.clone();
+        detached(async move {
+            let _reloading = router.0.reloading.lock().await;
+            let (old, new) = (router.catalog(), with_layouts(router.directory(), catalog).await?);
+            let is_kept = |kind: &Arc<crate::catalog::EventType>| {
+                new.get(&kind.name).is_ok_and(|now| now.definition == kind.definition)
+            };
+            router.0.selecting.store(new.clone());
+            let (_, partitions) = router.whereabouts().await?;
+            for kind in old.types().iter().filter(|kind| !is_kept(kind)) {
+                let subscriptions = router.state().subscriptions(&[tag::name(&kind.name)], None, usize::MAX).await?;
+                let own = subscriptions.into_iter().filter(|record| partitions.contain(record.id));
+                iter(own)
+                    .map(|record| router.refresh(record.id))
+                    .buffer_unordered(CHANGES_AT_ONCE)
+                    .try_for_each(async |_| Ok(()))
+                    .await?;
+            }
+            router.0.streams.recheck(None);
+            let is_changed = old.types().len() != new.types().len() || !old.types().iter().all(is_kept);
+            Ok(router.0.catalog.send_if_modified(|catalog| {
+                *catalog = new.clone();
+                is_changed
+            }))
+        })
+        .await
+    }
+
+    /// Lets this router begin attempts for `partitions` until then, or with `None` for ever.
+    pub fn grant(&self, partitions: Partitions, until: Option<Instant>) {
+        self.0.shared.tenure.grant(partitions, until);
+    }
+}
+
+/// Stores the catalog's layouts before any event can have them.
+async fn with_layouts(directory: &Directory, mut catalog: Catalog) -> StoreResult<Arc<Catalog>> {
+    let share = |known: Option<Layouts>| {
+        let mut known = known.unwrap_or_default();
+        catalog.share_layouts(&mut known.0);
+        Some(known)
+    };
+    directory.update("all", share).await?;
+    Ok(Arc::new(catalog))
+}
+
+/// Runs a change to its end even if the request that wanted it is dropped, so that store and actors never disagree.
+async fn detached<T: 'static, E: From<StoreError> + 'static>(
+    change: impl Future<Output = Result<T, E>> + 'static,
+) -> Result<T, E> {
+    actix_rt::spawn(change).await.map_err(StoreError::failed)?
+}

@@ -1,0 +1,62 @@
+//! What the router has lately refused or ignored, kept for operators in bounded space.
+
+use std::collections::VecDeque;
+
+use parking_lot::Mutex;
+use serde::{Deserialize, Serialize};
+
+use super::Router;
+use crate::json::shorten;
+use crate::time::Moment;
+
+const PER_TOPIC: usize = 200;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Topic {
+    RefusedIngest,
+    FailedSubscribe,
+    /// A provider sent a type that the catalog lacks.
+    IgnoredType,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Notice {
+    pub topic: Topic,
+    pub workspace: Option<String>,
+    pub who: String,
+    pub detail: String,
+    /// The latest time of the `count` that were alike.
+    pub at: Moment,
+    pub count: u64,
+}
+
+#[derive(Default)]
+pub(super) struct Notices([Mutex<VecDeque<Notice>>; 3]);
+
+impl Notices {
+    pub fn list(&self) -> Vec<Notice> {
+        self.0.iter().flat_map(|notices| notices.lock().clone()).collect()
+    }
+}
+
+impl Router {
+    pub fn notice(&self, topic: Topic, workspace: Option<&str>, who: &str, detail: &str) {
+        tracing::debug!(?topic, workspace, who, detail, "notice");
+        let (who, detail) = (shorten(who, 200), shorten(detail, 600));
+        let mut notices = self.0.notices.0[topic as usize].lock();
+        let alike = notices.iter().position(|notice| {
+            notice.detail == detail && notice.who == who && notice.workspace.as_deref() == workspace
+        });
+        let count = alike.and_then(|index| notices.remove(index)).map_or(1, |notice| notice.count + 1);
+        notices.truncate(PER_TOPIC - 1);
+        notices.push_front(Notice {
+            topic,
+            workspace: workspace.map(Into::into),
+            who: who.into(),
+            detail: detail.into(),
+            at: Moment::now(),
+            count,
+        });
+    }
+}

@@ -1,0 +1,248 @@
+//! Makes, renews and ends webhook subscriptions.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+
+use super::{Router, detached};
+use crate::callback::{CallbackUrl, SigningSecret};
+use crate::catalog::Selector;
+use crate::cursor::Cursor;
+use crate::dialect::Dialect;
+use crate::directory::Record;
+use crate::json;
+use crate::login::{Client, Login};
+use crate::reader::Resume;
+use crate::refusal::Refusal;
+use crate::store::{StoreResult, SubscriptionWrite, Written};
+use crate::subscription::{Report, Status, Subscription, SubscriptionId, tag};
+use crate::time::Moment;
+
+/// With its login, this is all that tells one subscription from another.
+pub struct Identity {
+    pub name: String,
+    pub arguments: Value,
+    pub url: CallbackUrl,
+}
+
+impl Identity {
+    fn id(&self, login: &Login) -> SubscriptionId {
+        SubscriptionId::derive(&login.id, &self.url, &self.name, &json::canonical(&self.arguments))
+    }
+}
+
+/// A request whose type, scopes and parameters have been checked.
+pub struct SubscribeRequest {
+    pub login: Login,
+    pub client: Option<Client>,
+    pub identity: Identity,
+    pub selector: Selector,
+    pub secret: SigningSecret,
+    pub dialect: Dialect,
+    pub ttl: Option<Duration>,
+    pub resume: Resume,
+}
+
+pub struct Subscribed {
+    pub id: SubscriptionId,
+    pub lease_end: Moment,
+    pub cursor: Option<Cursor>,
+    pub truncated: bool,
+    /// The state of delivery, if this was a renewal.
+    pub renewal: Option<Report>,
+}
+
+/// Marks a login's callback at which an operator has deleted a subscription since the last challenge.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+struct Doubt {
+    callback: String,
+    nonce: u64,
+}
+
+impl Record for Doubt {
+    const KIND: &str = "doubt";
+
+    fn id(&self) -> &str {
+        &self.callback
+    }
+}
+
+impl Router {
+    pub async fn subscribe(&self, request: SubscribeRequest) -> Result<Subscribed, Refusal> {
+        let router = self.clone();
+        detached(async move {
+            let id = request.identity.id(&request.login);
+            let _subscribing = router.0.subscribing.lock(id).await;
+            let mut is_verified = false;
+            loop {
+                if let Some(subscribed) = router.try_subscribe(id, &request, &mut is_verified).await? {
+                    return Ok(subscribed);
+                }
+            }
+        })
+        .await
+    }
+
+    /// Returns `None` if another write came between.
+    async fn try_subscribe(
+        &self,
+        id: SubscriptionId,
+        request: &SubscribeRequest,
+        is_verified: &mut bool,
+    ) -> Result<Option<Subscribed>, Refusal> {
+        let (SubscribeRequest { login, identity, selector, secret, dialect, .. }, settings) =
+            (request, self.settings());
+        let limit = settings.subscriptions_per_organization;
+        let no_room = Refusal::Exhausted { limit: "subscriptions", max: limit };
+        let stored = self.state().subscription(id).await?;
+        let live = stored.as_ref().filter(|record| record.is_live(Moment::now()));
+        if !stored.as_ref().is_some_and(|record| record.takes_room())
+            && self.state().room_taken(&login.organization).await? >= limit
+        {
+            return Err(no_room);
+        }
+        if !*is_verified && live.is_none_or(|record| record.secret != *secret) {
+            self.verify(id, request, live.is_none()).await?;
+            *is_verified = true;
+        }
+
+        let now = Moment::now();
+        let lease_end =
+            now + request.ttl.unwrap_or(settings.longest_lease).clamp(settings.shortest_lease, settings.longest_lease);
+        let client = request.client.clone().map(Box::new);
+        let (record, truncated) = match live {
+            Some(live) => {
+                let rotated =
+                    (live.secret != *secret).then(|| (live.secret.clone(), now + settings.old_secret_signs_for));
+                let old_secret = rotated.or_else(|| live.old_secret.clone().filter(|(_, end)| now < *end));
+                let (revision, client) = (rand::random(), client.or_else(|| live.client.clone()));
+                (
+                    Subscription {
+                        revision,
+                        client,
+                        dialect: *dialect,
+                        secret: secret.clone(),
+                        old_secret,
+                        lease_end,
+                        ..Subscription::clone(live)
+                    },
+                    false,
+                )
+            }
+            None => {
+                let start = self.reader().start(selector, request.resume).await?;
+                let record = Subscription {
+                    id,
+                    generation: rand::random(),
+                    revision: rand::random(),
+                    login: login.id.as_str().into(),
+                    workspace: login.workspace.as_str().into(),
+                    organization: login.organization.as_str().into(),
+                    client,
+                    name: identity.name.as_str().into(),
+                    arguments: json::canonical(&identity.arguments).into(),
+                    url: identity.url.clone(),
+                    dialect: *dialect,
+                    secret: secret.clone(),
+                    old_secret: None,
+                    created_at: now,
+                    lease_end,
+                    start: start.position,
+                    status: Status::Active,
+                };
+                (record, start.truncated)
+            }
+        };
+        let start = record.start;
+        let write = SubscriptionWrite {
+            id,
+            old: stored.as_ref().map(|record| record.revision),
+            new: Some(Arc::new(record)),
+            limit,
+        };
+        match self.state().write_subscription(write).await? {
+            Written::Done => {}
+            Written::Conflict => return Ok(None),
+            Written::NoRoom => return Err(no_room),
+        }
+        let report = self.refresh(id).await?.map(|inspection| inspection.report);
+        let renewal = live.map(|_| report.unwrap_or(Report { watermark: start, ..Report::default() }));
+        let cursor = selector
+            .kind
+            .replay
+            .then(|| self.reader().log.epochs().cursor(renewal.as_ref().map_or(start, |report| report.watermark)));
+        Ok(Some(Subscribed { id, lease_end, cursor, truncated, renewal }))
+    }
+
+    /// Challenges the callback, unless the dialect lets a live subscription at the same URL vouch for it.
+    async fn verify(&self, id: SubscriptionId, request: &SubscribeRequest, is_new: bool) -> Result<(), Refusal> {
+        let (SubscribeRequest { login, identity: Identity { url, .. }, selector, .. }, settings) =
+            (request, self.settings());
+        let callback = tag::callback(&login.id, url);
+        let doubt = self.directory().get::<Doubt>(&callback).await?;
+        if is_new && doubt.is_none() && request.dialect.trusts_verified_urls() {
+            let others = self.state().subscriptions(std::slice::from_ref(&callback), None, 16).await?;
+            if others.iter().any(|other| other.is_live(Moment::now())) {
+                return Ok(());
+            }
+        }
+        let max = settings.verifications_per_minute;
+        let turn = self.state().take_turn(&format!("verify:{}", login.id), max, Moment::now()).await?;
+        turn.map_err(|retry_after| Refusal::TooManyChallenges { max, retry_after })?;
+        self.callbacks()
+            .challenge(url, id, &request.secret, settings.verify_timeout)
+            .await
+            .map_err(Refusal::Callback)?;
+        // The callback may have taken seconds, in which the login could have been revoked.
+        Login::in_force(self.directory(), &login.id).await?.ok_or(Refusal::Revoked)?.view(&selector.kind)?;
+        if doubt.is_some() {
+            self.directory()
+                .update(&callback, |stored: Option<Doubt>| stored.filter(|stored| Some(stored) != doubt.as_ref()))
+                .await?;
+        }
+        Ok(())
+    }
+
+    /// Returns whether there was such a subscription.
+    pub async fn unsubscribe(&self, login: &Login, identity: &Identity) -> StoreResult<bool> {
+        self.end(identity.id(login), false).await
+    }
+
+    /// Ends a subscription for an operator, and returns whether there was one.
+    pub async fn delete(&self, id: SubscriptionId) -> StoreResult<bool> {
+        self.end(id, true).await
+    }
+
+    async fn end(&self, id: SubscriptionId, by_operator: bool) -> StoreResult<bool> {
+        let router = self.clone();
+        detached(async move {
+            while let Some(record) =
+                router.state().subscription(id).await?.filter(|record| record.is_live(Moment::now()))
+            {
+                if by_operator {
+                    router
+                        .directory()
+                        .put(&Doubt { callback: tag::callback(&record.login, &record.url), nonce: rand::random() })
+                        .await?;
+                }
+                let write = SubscriptionWrite { id, old: Some(record.revision), new: None, limit: 0 };
+                if router.state().write_subscription(write).await? == Written::Done {
+                    let (reason, detail) = if by_operator {
+                        ("deleted", "An operator deleted it.")
+                    } else {
+                        ("unsubscribed", "Its client unsubscribed.")
+                    };
+                    router.note_end(&record, reason, detail.into());
+                    router.refresh(id).await?;
+                    return Ok(true);
+                }
+            }
+            // An earlier call may have failed after its write.
+            router.refresh(id).await?;
+            Ok(false)
+        })
+        .await
+    }
+}

@@ -1,0 +1,102 @@
+//! What the registry, the subscription actors and the router all hold.
+
+use std::sync::Arc;
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicU64, AtomicUsize};
+use std::time::{Duration, Instant};
+
+use parking_lot::Mutex;
+use tokio::sync::mpsc;
+
+use crate::callback::Callbacks;
+use crate::history::Entry;
+use crate::metrics::Metrics;
+use crate::reader::Reader;
+use crate::router::Settings;
+use crate::store::StateStore;
+use crate::subscription::{Kind, Partitions, SubscriptionId};
+use crate::time::millis;
+
+/// History entries that may wait to be written: some seconds at full speed.
+const JOURNAL: usize = 400_000;
+
+pub struct Shared {
+    pub settings: Settings,
+    pub reader: Reader,
+    pub state: Arc<dyn StateStore>,
+    pub callbacks: Callbacks,
+    pub metrics: Metrics,
+    pub tenure: Tenure,
+    /// Actors whose row has changed though nothing was routed to them. Each is here at most once.
+    pub changed: Mutex<Vec<SubscriptionId>>,
+    /// Actors whose lease is over, or that have sent the `terminated` body of this generation.
+    pub over: mpsc::UnboundedSender<(SubscriptionId, Option<u64>)>,
+    pub journal: Mutex<Vec<Entry>>,
+}
+
+impl Shared {
+    pub fn note(&self, kind: Kind, entry: Entry) {
+        tracing::debug!(subscription = %entry.subscription, position = entry.position, ?kind, outcome = entry.verdict.name(), answer = ?entry.answer, "attempt");
+        if matches!(kind, Kind::Event | Kind::Redelivery) {
+            self.metrics.count(entry.verdict, 1);
+            let mut journal = self.journal.lock();
+            if journal.len() < JOURNAL {
+                journal.push(entry);
+            } else {
+                self.metrics.history_dropped.inc();
+            }
+        }
+    }
+}
+
+/// Until when this router may begin attempts for each partition, and how many it has in flight there.
+pub struct Tenure {
+    origin: Instant,
+    until_ms: [AtomicU64; Partitions::COUNT],
+    flying: [AtomicUsize; Partitions::COUNT],
+}
+
+pub struct Flight<'a>(&'a AtomicUsize);
+
+impl Tenure {
+    pub fn new() -> Self {
+        Self {
+            origin: Instant::now(),
+            until_ms: std::array::from_fn(|_| 0.into()),
+            flying: std::array::from_fn(|_| 0.into()),
+        }
+    }
+
+    /// `None` is for ever.
+    pub fn grant(&self, partitions: Partitions, until: Option<Instant>) {
+        let until_ms = until.map_or(u64::MAX, |until| millis(until.saturating_duration_since(self.origin)));
+        partitions.iter().for_each(|partition| self.until_ms[partition].store(until_ms, SeqCst));
+    }
+
+    pub fn holds(&self, id: SubscriptionId) -> bool {
+        let until_ms = self.until_ms[id.partition()].load(SeqCst);
+        until_ms == u64::MAX || millis(self.origin.elapsed()) < until_ms
+    }
+
+    pub fn enter(&self, id: SubscriptionId) -> Option<Flight<'_>> {
+        // Counted first, so that `end` either sees this attempt or is seen by it.
+        let flying = &self.flying[id.partition()];
+        flying.fetch_add(1, SeqCst);
+        Some(Flight(flying)).filter(|_| self.holds(id))
+    }
+
+    /// Lets no attempt begin, and waits up to `grace` for those in flight.
+    pub async fn end(&self, partitions: Partitions, grace: Duration) {
+        self.grant(partitions, Some(self.origin));
+        let began = Instant::now();
+        while began.elapsed() < grace && partitions.iter().any(|partition| self.flying[partition].load(SeqCst) > 0) {
+            tokio::time::sleep(Duration::from_millis(5)).await;
+        }
+    }
+}
+
+impl Drop for Flight<'_> {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, SeqCst);
+    }
+}

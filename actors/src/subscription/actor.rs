@@ -1,0 +1,280 @@
+//! The subscription actor: a thin driver that feeds its machine and carries out what that decides.
+
+use std::cell::RefCell;
+use std::pin::Pin;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::task::{Context as Task, Poll};
+use std::time::Duration;
+
+use actix::{Actor, ActorContext, ActorFuture, AsyncContext, Context, Handler, Message, Recipient};
+use futures_util::StreamExt;
+use futures_util::future::LocalBoxFuture;
+use futures_util::stream::FuturesUnordered;
+use smallvec::SmallVec;
+use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
+use tokio::time::{Instant, Sleep};
+
+use super::attempt::{self, Done, Sender};
+use super::machine::{Machine, Report, Step};
+use super::{Progress, Status, Subscription, SubscriptionId};
+use crate::catalog::Selector;
+use crate::cursor::Position;
+use crate::history::Verdict;
+use crate::shared::Shared;
+use crate::store::Row;
+use crate::time::Moment;
+
+/// Far beyond any lease that needs precision, and within what a timer takes.
+const LONGEST_SLEEP: Duration = Duration::from_secs(30 * 24 * 3600);
+/// Results taken before other actors on the thread get a turn.
+const RESULTS_PER_TURN: usize = 128;
+
+/// A subscription, with its arguments applied to the catalog if it is active.
+#[derive(Debug)]
+pub struct Live {
+    pub record: Arc<Subscription>,
+    pub selector: Option<Selector>,
+}
+
+pub struct Launch {
+    pub live: Arc<Live>,
+    pub progress: Option<Progress>,
+    /// Where routing was when `progress` was stored.
+    pub saved: Position,
+}
+
+#[derive(Message)]
+#[rtype("()")]
+pub enum Mail {
+    /// The permit bounds how many routed batches are in mailboxes.
+    Routed {
+        positions: SmallVec<[Position; 2]>,
+        through: Position,
+        _permit: Arc<OwnedSemaphorePermit>,
+    },
+    /// A new record of the same generation.
+    Update {
+        live: Arc<Live>,
+        routed: Position,
+    },
+    /// Asks for the row of a checkpoint. `None` means that the stored one still holds.
+    Snapshot(mpsc::UnboundedSender<(SubscriptionId, Option<Row>)>),
+    Inspect {
+        retries: usize,
+        reply: oneshot::Sender<Report>,
+    },
+    RetryNow(oneshot::Sender<usize>),
+    Redeliver(Box<[Position]>, oneshot::Sender<usize>),
+    /// The clock has stepped, so the timer is wrong.
+    Wake,
+    /// The sender is dropped once no attempt can start.
+    Stop(Option<oneshot::Sender<()>>),
+}
+
+/// Tells the registry of an actor that panicked.
+#[derive(Message)]
+#[rtype("()")]
+pub struct Died {
+    pub id: SubscriptionId,
+    pub incarnation: u64,
+}
+
+pub struct SubscriptionActor {
+    sender: Rc<Sender>,
+    machine: Machine,
+    work: Option<FuturesUnordered<LocalBoxFuture<'static, Done>>>,
+    timer: Pin<Box<Sleep>>,
+    timer_at: Moment,
+    /// Whether the next checkpoint is going to ask for a row.
+    is_watched: bool,
+    has_row: bool,
+    is_over: bool,
+    /// Taken when the actor is told to stop, so it is still here only after a panic.
+    guard: Option<(Arc<Recipient<Died>>, u64)>,
+}
+
+impl SubscriptionActor {
+    /// The registry has the new actor's row collected at the next checkpoint if `is_watched`.
+    pub fn new(
+        shared: Arc<Shared>,
+        launch: Launch,
+        routed: Position,
+        rest: Duration,
+        is_watched: bool,
+        guard: (Arc<Recipient<Died>>, u64),
+    ) -> Self {
+        let Launch { live, progress, saved } = launch;
+        let start = if live.selector.is_some() { live.record.start } else { routed };
+        let mut machine = Machine::resume(start, progress, saved, routed);
+        machine.rest(Moment::now(), rest);
+        let mut actor = Self {
+            sender: Rc::new(Sender { shared, live: RefCell::new(live.clone()) }),
+            machine,
+            work: None,
+            timer: Box::pin(tokio::time::sleep(LONGEST_SLEEP)),
+            timer_at: Moment::NEVER,
+            is_watched,
+            has_row: is_watched,
+            is_over: false,
+            guard: Some(guard),
+        };
+        actor.update(live);
+        actor
+    }
+
+    fn id(&self) -> SubscriptionId {
+        self.sender.live.borrow().record.id
+    }
+
+    fn update(&mut self, live: Arc<Live>) {
+        self.machine.lease_end = live.record.lease_end;
+        self.machine.reports_gaps = live.record.dialect.sends_control_bodies()
+            && live.selector.as_ref().is_some_and(|selector| selector.kind.replay);
+        self.is_over = false;
+        self.sender.live.replace(live);
+    }
+
+    fn changed(&mut self) {
+        if !std::mem::replace(&mut self.is_watched, true) {
+            self.sender.shared.changed.lock().push(self.id());
+        }
+    }
+
+    fn snapshot(&mut self) -> Option<Row> {
+        self.is_watched = false;
+        let progress = self.machine.progress();
+        if self.work.as_ref().is_some_and(FuturesUnordered::is_empty) {
+            self.work = None;
+        }
+        let record = &self.sender.live.borrow().record;
+        let had_row = std::mem::replace(&mut self.has_row, progress.is_some());
+        (had_row || self.has_row).then_some(Row { id: record.id, generation: record.generation, progress })
+    }
+
+    fn take(&mut self, done: Done) {
+        let (shared, now) = (&self.sender.shared, Moment::now());
+        match done {
+            Done::Searched(found) => shared.metrics.count(Verdict::Expired, self.machine.searched(found, now)),
+            Done::Tried { attempt, outcome, entry } => {
+                let goes_on = self.machine.finish(attempt, outcome, now, rand::random(), &shared.settings.retries);
+                if let Some(mut entry) = entry {
+                    if entry.verdict == Verdict::Failed && !goes_on {
+                        entry.verdict = Verdict::GivenUp;
+                    }
+                    shared.note(attempt.kind, entry);
+                }
+            }
+        }
+        self.changed();
+    }
+
+    /// Runs after every batch of mail and every wake-up, until there is nothing more to do at once.
+    fn drive(&mut self, task: &mut Task<'_>) {
+        for _ in 0..RESULTS_PER_TURN {
+            let now = Moment::now();
+            while let Some(step) = self.machine.step(now, &self.sender.shared.settings.retries) {
+                let sender = self.sender.clone();
+                self.work.get_or_insert_default().push(match step {
+                    Step::Send(order) => Box::pin(attempt::send(sender, order)),
+                    Step::Search { after, through, limit } => Box::pin(attempt::search(sender, after, through, limit)),
+                });
+            }
+            match self.work.as_mut().map(|work| work.poll_next_unpin(task)) {
+                Some(Poll::Ready(Some(done))) => self.take(done),
+                _ if self.wait(now, task).is_pending() => return,
+                _ => {}
+            }
+        }
+        task.waker().wake_by_ref();
+    }
+
+    fn wait(&mut self, now: Moment, task: &mut Task<'_>) -> Poll<()> {
+        let (shared, live) = (&self.sender.shared, self.sender.live.borrow());
+        let has_said_all = matches!(live.record.status, Status::Terminating(_)) && self.machine.is_settled();
+        if (has_said_all || now >= live.record.lease_end) && !std::mem::replace(&mut self.is_over, true) {
+            // The state stays until the store agrees, since a renewal may be on its way.
+            let _ = shared.over.send((live.record.id, has_said_all.then_some(live.record.generation)));
+        }
+        let deadline = if self.is_over {
+            now + Duration::from_secs(1)
+        } else {
+            self.machine.deadline(now, &shared.settings.retries)
+        };
+        if deadline != self.timer_at {
+            self.timer_at = deadline;
+            self.timer.as_mut().reset(Instant::now() + deadline.since(now).min(LONGEST_SLEEP));
+        }
+        std::task::ready!(self.timer.as_mut().poll(task));
+        (self.timer_at, self.is_over) = (Moment(0), false);
+        Poll::Ready(())
+    }
+}
+
+/// The one future of each actor. actix polls every spawned future at each wake-up, so attempts live in a set of their own.
+struct Drive;
+
+impl ActorFuture<SubscriptionActor> for Drive {
+    type Output = ();
+
+    fn poll(
+        self: Pin<&mut Self>,
+        actor: &mut SubscriptionActor,
+        _: &mut Context<SubscriptionActor>,
+        task: &mut Task<'_>,
+    ) -> Poll<()> {
+        if actor.guard.is_some() {
+            actor.drive(task);
+        }
+        Poll::Pending
+    }
+}
+
+impl Actor for SubscriptionActor {
+    type Context = Context<Self>;
+
+    fn started(&mut self, context: &mut Context<Self>) {
+        context.spawn(Drive);
+    }
+}
+
+impl Handler<Mail> for SubscriptionActor {
+    type Result = ();
+
+    fn handle(&mut self, mail: Mail, context: &mut Context<Self>) {
+        match mail {
+            Mail::Routed { positions, through, .. } => {
+                self.is_watched = true;
+                self.machine.routed(&positions, through);
+            }
+            Mail::Update { live, routed } => {
+                self.machine.routed(&[], routed);
+                self.update(live);
+            }
+            Mail::Snapshot(reply) => drop(reply.send((self.id(), self.snapshot()))),
+            Mail::Inspect { retries, reply } => drop(reply.send(self.machine.report(retries))),
+            Mail::RetryNow(reply) => drop(reply.send(self.machine.retry_now())),
+            Mail::Redeliver(positions, reply) => {
+                self.changed();
+                let _ = reply.send(self.machine.redeliver(&positions, rand::random()));
+            }
+            Mail::Wake => self.timer_at = Moment(0),
+            Mail::Stop(_stopped) => {
+                (self.guard, self.work) = (None, None);
+                let Report { in_flight, waiting, retrying, .. } = self.machine.report(0);
+                if self.sender.shared.tenure.holds(self.id()) && self.sender.live.borrow().selector.is_some() {
+                    self.sender.shared.metrics.count(Verdict::Dropped, waiting + (in_flight + retrying) as u64);
+                }
+                context.stop();
+            }
+        }
+    }
+}
+
+impl Drop for SubscriptionActor {
+    fn drop(&mut self) {
+        if let Some((registry, incarnation)) = self.guard.take() {
+            registry.do_send(Died { id: self.id(), incarnation });
+        }
+    }
+}

@@ -1,0 +1,167 @@
+//! The I/O that a subscription's machine asks for: one attempt, or one search of the log.
+
+use std::cell::RefCell;
+use std::rc::Rc;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::actor::Live;
+use super::machine::{Found, Order, Outcome};
+use super::{Attempt, Kind, Status};
+use crate::callback::{Failure, Post, hmac};
+use crate::cursor::Position;
+use crate::event::Event;
+use crate::history::{Entry, Verdict};
+use crate::shared::Shared;
+use crate::store::{self, StoreError};
+use crate::time::{Moment, millis};
+
+/// What an actor's attempts share. They read the record when they send, so a changed secret or lease counts at once.
+pub struct Sender {
+    pub shared: Arc<Shared>,
+    pub live: RefCell<Arc<Live>>,
+}
+
+pub enum Done {
+    Tried { attempt: Attempt, outcome: Outcome, entry: Option<Entry> },
+    Searched(Option<Found>),
+}
+
+/// Why nothing was sent.
+enum Unsent {
+    Skipped,
+    Postponed,
+    Lost(Verdict),
+}
+
+impl From<StoreError> for Unsent {
+    fn from(error: StoreError) -> Self {
+        tracing::debug!(%error, "an event could not be read");
+        Self::Postponed
+    }
+}
+
+pub async fn search(sender: Rc<Sender>, after: Position, through: Position, limit: usize) -> Done {
+    let live = sender.live.borrow().clone();
+    let Some(selector) = &live.selector else {
+        return Done::Searched(Some(Found { positions: Vec::new(), through, trimmed: None }));
+    };
+    let found = sender.shared.reader.candidates(selector, after + 1..=through, store::Order::OldestFirst, limit).await;
+    let trimmed = sender.shared.reader.log.watch().borrow().trimmed.min(through);
+    Done::Searched(found.ok().map(|(positions, through)| Found {
+        positions,
+        through: through.max(trimmed),
+        trimmed: (trimmed > after).then_some(trimmed),
+    }))
+}
+
+pub async fn send(sender: Rc<Sender>, order: Order) -> Done {
+    let _socket = sender.shared.callbacks.sockets.socket(order.standing).await;
+    // Boxed only now, so that an attempt that waits for a socket is small.
+    let (outcome, entry) = match Box::pin(sender.send(order)).await {
+        Ok((outcome, entry)) => (outcome, Some(entry)),
+        Err(Unsent::Skipped) => (Outcome::Skipped, None),
+        Err(Unsent::Postponed) => (Outcome::Postponed, None),
+        Err(Unsent::Lost(verdict)) => (Outcome::Lost, Some(sender.entry(order.attempt, verdict, Moment::now()))),
+    };
+    Done::Tried { attempt: order.attempt, outcome, entry }
+}
+
+impl Sender {
+    async fn send(&self, order: Order) -> Result<(Outcome, Entry), Unsent> {
+        let (Shared { callbacks, settings, tenure, metrics, .. }, attempt) = (&*self.shared, order.attempt);
+        let (mut event, mut body) = self.load(order).await?;
+        let _room = match callbacks.sockets.try_body(order.standing, body.len()) {
+            Some(room) => Some(room),
+            None => {
+                let bytes = body.len();
+                drop((event, body));
+                let room = callbacks.sockets.body(order.standing, bytes).await;
+                (event, body) = self.load(order).await?;
+                room
+            }
+        };
+
+        let (live, now) = (self.live.borrow().clone(), Moment::now());
+        let record = &live.record;
+        let _flight = tenure.enter(record.id).filter(|_| now < record.lease_end).ok_or(Unsent::Postponed)?;
+        let id = match &event {
+            Some(event) if settings.dialect.sends_event_id(record.dialect, &record.url) => event.id.to_string(),
+            _ => message_id(record.generation, attempt),
+        };
+        let accepted_at = event.map(|event| event.accepted_at);
+        let post = Post::new(record.id, id, body, record.secrets(now).map(|(secret, _)| secret), now);
+        let began = Instant::now();
+        let answer = callbacks.deliver(&record.url, &post, settings.timeout).await;
+        let took = began.elapsed();
+
+        let status = answer.as_ref().map(|answer| answer.status.as_u16()).map_err(|failure| *failure);
+        let failed = |failure, retry_after| (Outcome::Failed { failure, retry_after }, Verdict::Failed);
+        let (outcome, verdict) = match answer {
+            Ok(answer) => match answer.status.as_u16() {
+                200..300 => (Outcome::Delivered, Verdict::Delivered),
+                410 | 413 => (Outcome::Declined, Verdict::Declined),
+                status => failed(Failure::Status(status), answer.retry_after),
+            },
+            Err(failure) => failed(failure, None),
+        };
+        if let (Outcome::Delivered, Kind::Event, Some(accepted_at)) = (outcome, attempt.kind, accepted_at) {
+            metrics.delivery_seconds.observe((now.since(accepted_at) + took).as_secs_f64());
+        }
+        Ok((outcome, Entry { answer: Some(status), took_ms: millis(took) as u32, ..self.entry(attempt, verdict, now) }))
+    }
+
+    /// The body to send, and the event in it if it is not a control body.
+    async fn load(&self, order: Order) -> Result<(Option<Arc<Event>>, String), Unsent> {
+        let (Order { attempt, watermark, stale_before, .. }, log) = (order, &self.shared.reader.log);
+        let live = self.live.borrow().clone();
+        let selector = match (attempt.kind, &live.selector, &live.record.status) {
+            (Kind::Event | Kind::Redelivery, Some(selector), _) => selector,
+            (Kind::Gap, ..) if live.record.dialect.sends_control_bodies() => {
+                return Ok((None, format!(r#"{{"type":"gap","cursor":"{}"}}"#, log.epochs().cursor(attempt.position))));
+            }
+            (Kind::Terminated, _, Status::Terminating(body)) => return Ok((None, body.to_string())),
+            _ => return Err(Unsent::Skipped),
+        };
+        let event = log.get(attempt.position).await?.ok_or(Unsent::Lost(Verdict::Expired))?;
+        if attempt.kind == Kind::Event && !selector.matches(&event) {
+            return Err(Unsent::Skipped);
+        }
+        if event.accepted_at < stale_before {
+            return Err(Unsent::Lost(Verdict::Stale));
+        }
+        let body = event
+            .webhook_body(selector.kind.replay.then(|| log.epochs().cursor(watermark)))
+            .ok_or(Unsent::Lost(Verdict::TooLarge))?;
+        Ok((Some(event), body))
+    }
+
+    fn entry(&self, attempt: Attempt, verdict: Verdict, at: Moment) -> Entry {
+        let subscription = self.live.borrow().record.id;
+        Entry {
+            position: attempt.position,
+            subscription,
+            at,
+            took_ms: 0,
+            verdict,
+            answer: None,
+            is_redelivery: attempt.kind == Kind::Redelivery,
+        }
+    }
+}
+
+/// The same for every try at one message, also after a restart, and different for any other message.
+fn message_id(generation: u64, attempt: Attempt) -> String {
+    let prefix = match attempt.kind {
+        Kind::Event | Kind::Redelivery => "msg_",
+        Kind::Gap => "msg_gap_",
+        Kind::Terminated => "msg_terminated_",
+    };
+    let hash = hmac(
+        &generation.to_be_bytes(),
+        &[&[attempt.kind as u8], &attempt.position.to_be_bytes(), &attempt.round.to_be_bytes()],
+    );
+    let mut digits = [0; 32];
+    let _ = hex::encode_to_slice(&hash[..16], &mut digits);
+    [prefix, str::from_utf8(&digits).unwrap_or_default()].concat()
+}

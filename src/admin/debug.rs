@@ -1,0 +1,178 @@
+//! `/debug/actors`: the registry, and each actor's state as it reports it.
+
+use std::sync::atomic::Ordering::Relaxed;
+
+use actix_web::get;
+use actix_web::web::{Data, Json, Path, Query};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use rookery_actors::dialect::Dialect;
+use rookery_actors::history::Verdict;
+use rookery_actors::router::Inspection;
+use rookery_actors::subscription::{Kind, Subscription};
+use rookery_actors::time::Moment;
+use serde::Serialize;
+use serde_json::{Value, json};
+use utoipa::ToSchema;
+
+use super::subscriptions::{self, SubscriptionFilter, SubscriptionView};
+use super::{Operator, Page, Paging};
+use crate::app::App;
+use crate::http::problem::Problem;
+
+/// How many of its retries an actor lists: when asked alone, and in a page of actors.
+const RETRIES_SHOWN: (usize, usize) = (200, 3);
+
+#[derive(Serialize, ToSchema)]
+pub struct ActorView {
+    #[serde(flatten)]
+    pub subscription: SubscriptionView,
+    #[schema(value_type = String)]
+    pub dialect: Dialect,
+    pub secrets: Vec<SecretView>,
+    pub in_flight: usize,
+    /// Events that have not been tried yet.
+    pub waiting: u64,
+    /// How many messages await a retry; `retries` has those that are due first.
+    pub retrying: usize,
+    pub retries: Vec<RetryView>,
+    /// How many first attempts may be in flight.
+    pub window: u8,
+    /// Whether the callback counts as down.
+    pub paced: bool,
+    /// The class of the latest failure, unless a success has followed.
+    pub last_error: Option<&'static str>,
+    pub last_error_detail: Option<String>,
+    pub last_delivery_at: Option<String>,
+    pub restarts: u32,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct SecretView {
+    pub fingerprint: String,
+    pub expires_at: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct RetryView {
+    /// Null for a `gap` body, and for an event that has left retention.
+    #[serde(rename = "eventId")]
+    pub event_id: Option<String>,
+    /// How many attempts have failed.
+    pub attempt: u8,
+    pub due_at: String,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Actors {
+    #[schema(value_type = Object)]
+    registry: Value,
+    /// The open push streams of the router that answers, up to `limit`.
+    #[schema(value_type = Vec<Object>)]
+    streams: Vec<Value>,
+    data: Vec<ActorView>,
+    next_cursor: Option<String>,
+}
+
+/// `None` if the actor has ended meanwhile.
+pub async fn view(app: &App, record: &Subscription, retries: usize) -> Result<Option<ActorView>, Problem> {
+    let Some(Inspection { report, restarts }) = app.router.inspect(record.id, retries).await? else { return Ok(None) };
+    let (now, mut retries) = (Moment::now(), Vec::new());
+    for attempt in &report.retries {
+        let event = if matches!(attempt.kind, Kind::Event | Kind::Redelivery) {
+            app.router.reader().log.get(attempt.position).await?
+        } else {
+            None
+        };
+        let due_at = if attempt.starts_at() == Moment(0) { now } else { attempt.due };
+        retries.push(RetryView {
+            event_id: event.map(|event| event.id.to_string()),
+            attempt: attempt.failures,
+            due_at: due_at.to_string(),
+        });
+    }
+    Ok(Some(ActorView {
+        subscription: record.into(),
+        dialect: record.dialect,
+        secrets: record
+            .secrets(now)
+            .map(|(secret, end)| SecretView {
+                fingerprint: secret.fingerprint(),
+                expires_at: end.map(|end| end.to_string()),
+            })
+            .collect(),
+        in_flight: report.in_flight,
+        waiting: report.waiting,
+        retrying: report.retrying,
+        retries,
+        window: report.window,
+        paced: report.is_paced,
+        last_error: report.last_error.map(|failure| failure.reason()),
+        last_error_detail: report.last_error.map(|failure| failure.to_string()),
+        last_delivery_at: report.last_delivery_at.map(|at| at.to_string()),
+        restarts,
+    }))
+}
+
+pub async fn views(
+    app: &App,
+    records: &[std::sync::Arc<Subscription>],
+    retries: usize,
+) -> Result<Vec<Option<ActorView>>, Problem> {
+    stream::iter(records).map(|record| view(app, record, retries)).buffered(100).try_collect().await
+}
+
+pub async fn one(app: &App, operator: &Operator, id: &str) -> Result<ActorView, Problem> {
+    view(app, &*subscriptions::find(app, operator, id).await?, RETRIES_SHOWN.0)
+        .await?
+        .ok_or_else(|| subscriptions::missing(id))
+}
+
+async fn registry(app: &App) -> Result<Value, Problem> {
+    let ((routed, partitions), bounds, metrics) =
+        (app.router.whereabouts().await?, app.router.reader().log.bounds().await?, app.router.metrics());
+    let outcomes: serde_json::Map<_, _> =
+        Verdict::ALL.iter().map(|verdict| (verdict.name().into(), metrics.counted(*verdict).into())).collect();
+    Ok(json!({
+        "subscriptions": metrics.subscriptions.get(),
+        "streams": metrics.streams.get(),
+        "partitions": partitions.iter().count(),
+        "head": bounds.head,
+        "routed": routed,
+        "checkpointed": app.router.state().routed().await?,
+        "trimmed": bounds.trimmed,
+        "backlog": metrics.backlog.get(),
+        "restarts": metrics.restarts.get(),
+        "deliveries": outcomes,
+    }))
+}
+
+/// The registry's state, the open streams, and a page of actors
+#[utoipa::path(tag = "debug", params(SubscriptionFilter, Paging), responses((status = 200, body = Actors)))]
+#[get("/debug/actors")]
+pub async fn list_actors(
+    app: Data<App>,
+    operator: Operator,
+    filter: Query<SubscriptionFilter>,
+    paging: Query<Paging>,
+) -> Result<Json<Actors>, Problem> {
+    let Page { data, next_cursor } = subscriptions::records(&app, &operator, &filter, &paging).await?;
+    let streams = app.router.streams(operator.narrow(filter.workspace.as_deref())?, paging.limit());
+    let streams = streams.iter().map(|info| {
+        let arguments: Value = serde_json::from_str(&info.arguments).unwrap_or_default();
+        json!({ "login": info.login, "workspace": info.workspace, "name": info.name, "arguments": arguments, "opened_at": info.opened_at.to_string(), "position": info.position.load(Relaxed) })
+    });
+    let registry = if operator.require_admin().is_ok() { registry(&app).await? } else { json!({}) };
+    Ok(Json(Actors {
+        registry,
+        streams: streams.collect(),
+        data: views(&app, &data, RETRIES_SHOWN.1).await?.into_iter().flatten().collect(),
+        next_cursor,
+    }))
+}
+
+/// Ask one subscription's actor for its state
+#[utoipa::path(tag = "debug", responses((status = 200, body = ActorView)))]
+#[get("/debug/actors/{id}")]
+pub async fn show_actor(app: Data<App>, operator: Operator, id: Path<String>) -> Result<Json<ActorView>, Problem> {
+    one(&app, &operator, &id).await.map(Json)
+}

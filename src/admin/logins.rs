@@ -1,0 +1,218 @@
+//! Logins: made, listed, narrowed and revoked by operators.
+
+use std::collections::BTreeMap;
+
+use actix_web::web::{Data, Json, Path, Payload, Query};
+use actix_web::{HttpRequest, HttpResponse, delete, get, patch, post};
+use rookery_actors::json::excerpt;
+use rookery_actors::login::{Login, is_scope};
+use rookery_actors::time::Moment;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use utoipa::{IntoParams, ToSchema};
+
+use super::keys::Created;
+use super::{Operator, Page, Paging, check_name};
+use crate::app::App;
+use crate::config::check_tenant;
+use crate::http::problem::Problem;
+use crate::keys::{Key, KeyKind};
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct NewLogin {
+    pub name: String,
+    /// The read scopes of event types, and `webhooks:write` to subscribe with a webhook.
+    pub scopes: Vec<String>,
+    /// `default` unless given.
+    pub workspace: Option<String>,
+    /// The workspaces that share one subscription limit; the workspace itself unless given.
+    pub organization: Option<String>,
+    /// Filters that the login must give, each with the values that it may give.
+    #[schema(value_type = Option<Object>)]
+    pub only: Option<BTreeMap<String, Vec<Value>>>,
+}
+
+#[derive(Deserialize, ToSchema)]
+#[serde(deny_unknown_fields)]
+pub struct Scopes {
+    pub scopes: Vec<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct LoginView {
+    pub id: String,
+    pub name: String,
+    pub workspace: String,
+    pub organization: String,
+    pub scopes: Vec<String>,
+    #[schema(value_type = Object)]
+    pub only: BTreeMap<String, Vec<Value>>,
+    /// For an OAuth grant: the login whose key made it.
+    pub parent: Option<String>,
+    /// For a login from an external issuer.
+    pub subject: Option<String>,
+    pub client: Option<String>,
+    pub created_at: String,
+}
+
+impl From<Login> for LoginView {
+    fn from(login: Login) -> Self {
+        let Login { id, name, workspace, organization, scopes, only, parent, subject, client, created_at, .. } = login;
+        Self {
+            id,
+            name,
+            workspace,
+            organization,
+            scopes,
+            only,
+            parent,
+            subject,
+            client: client.map(|client| client.name),
+            created_at: created_at.to_string(),
+        }
+    }
+}
+
+#[derive(Default, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct LoginFilter {
+    pub workspace: Option<String>,
+    pub subject: Option<String>,
+}
+
+fn checked_scopes(mut scopes: Vec<String>) -> Result<Vec<String>, Problem> {
+    if let Some(scope) = scopes.iter().find(|scope| !is_scope(scope)) {
+        return Err(Problem::unprocessable(format!(
+            "{} is not a scope; give each as a string of its own, without spaces.",
+            excerpt(scope)
+        )));
+    }
+    let mut seen = std::collections::HashSet::new();
+    scopes.retain(|scope| seen.insert(scope.clone()));
+    Ok(scopes)
+}
+
+pub async fn create(app: &App, operator: &Operator, new: NewLogin) -> Result<Created, Problem> {
+    check_name(&new.name)?;
+    let workspace = operator.place(new.workspace.as_deref())?;
+    let organization = new.organization.as_deref().unwrap_or(workspace);
+    if organization != workspace {
+        operator.require_admin()?;
+    }
+    check_tenant("workspace", workspace)
+        .and(check_tenant("organization", organization))
+        .map_err(Problem::unprocessable)?;
+    let (scopes, only) = (checked_scopes(new.scopes)?, new.only.unwrap_or_default());
+    let (record, key) = Key::new(KeyKind::Login, &new.name, workspace);
+    let (id, created_at) = (record.id.clone(), record.created_at);
+    let login = Login {
+        id,
+        name: new.name,
+        workspace: workspace.into(),
+        organization: organization.into(),
+        scopes,
+        only,
+        created_at,
+        ..Login::default()
+    };
+    let directory = app.router.directory();
+    tokio::try_join!(directory.put(&record), directory.put(&login))?;
+    Ok(Created { id: login.id, key })
+}
+
+pub async fn list(
+    app: &App,
+    operator: &Operator,
+    filter: &LoginFilter,
+    paging: &Paging,
+) -> Result<Page<LoginView>, Problem> {
+    let tags = [
+        ("workspace", operator.narrow(filter.workspace.as_deref())?),
+        ("subject", filter.subject.as_deref().filter(|subject| !subject.is_empty())),
+    ];
+    let tags: Vec<_> = tags.into_iter().filter_map(|(name, value)| Some(format!("{name}:{}", value?))).collect();
+    let directory = app.router.directory();
+    let logins: Vec<Login> =
+        directory.list(&tags, paging.cursor.as_deref().unwrap_or_default(), paging.limit() + 1).await?;
+    let Page { data: logins, next_cursor } = paging.page(logins, |login| login.id.clone(), Some);
+    let mut data = Vec::new();
+    for login in logins {
+        data.extend(login.effective(directory).await?.map(LoginView::from));
+    }
+    Ok(Page { data, next_cursor })
+}
+
+async fn find(app: &App, operator: &Operator, id: &str) -> Result<Login, Problem> {
+    let login = Login::in_force(app.router.directory(), id).await?.filter(|login| operator.sees(&login.workspace));
+    login.ok_or_else(|| {
+        Problem::not_found(format!("There is no login with the id {}; GET /api/logins shows the ids.", excerpt(id)))
+    })
+}
+
+pub async fn set_scopes(app: &App, operator: &Operator, id: &str, scopes: Vec<String>) -> Result<LoginView, Problem> {
+    let scopes = checked_scopes(scopes)?;
+    find(app, operator, id).await?;
+    app.router.change_login(id, move |login| Some(Login { scopes: scopes.clone(), ..login? })).await?;
+    Ok(find(app, operator, id).await?.into())
+}
+
+pub async fn revoke(app: &App, operator: &Operator, id: &str) -> Result<(), Problem> {
+    let found = find(app, operator, id).await;
+    // For the admin this runs even if the login is gone, which finishes a revocation that failed halfway.
+    if found.is_ok() || operator.require_admin().is_ok() {
+        // An external issuer's tokens would bring a removed login back, so that one stays, marked.
+        let revoke = |login: Login| Login {
+            revoked_at: login.revoked_at.filter(|_| login.is_revoked()).or(Some(Moment::now().max(login.issued_at))),
+            ..login
+        };
+        app.router.change_login(id, move |login| login.filter(|login| login.subject.is_some()).map(revoke)).await?;
+        app.router.directory().update(id, |key: Option<Key>| key.filter(|key| !key.is(KeyKind::Login))).await?;
+    }
+    found.map(drop)
+}
+
+/// Make a login and its key
+#[utoipa::path(tag = "logins", request_body = NewLogin, responses((status = 201, body = Created)))]
+#[post("/api/logins")]
+pub async fn create_login(
+    app: Data<App>,
+    operator: Operator,
+    request: HttpRequest,
+    body: Payload,
+) -> Result<HttpResponse, Problem> {
+    Ok(HttpResponse::Created().json(create(&app, &operator, app.bodies.json(&request, body).await?).await?))
+}
+
+/// List logins
+#[utoipa::path(tag = "logins", params(LoginFilter, Paging), responses((status = 200, body = Page<LoginView>)))]
+#[get("/api/logins")]
+pub async fn list_logins(
+    app: Data<App>,
+    operator: Operator,
+    filter: Query<LoginFilter>,
+    paging: Query<Paging>,
+) -> Result<Json<Page<LoginView>>, Problem> {
+    list(&app, &operator, &filter, &paging).await.map(Json)
+}
+
+/// Replace a login's scopes; its subscriptions obey before this returns
+#[utoipa::path(tag = "logins", request_body = Scopes, responses((status = 200, body = LoginView)))]
+#[patch("/api/logins/{id}")]
+pub async fn change_login(
+    app: Data<App>,
+    operator: Operator,
+    id: Path<String>,
+    request: HttpRequest,
+    body: Payload,
+) -> Result<Json<LoginView>, Problem> {
+    set_scopes(&app, &operator, &id, app.bodies.json::<Scopes>(&request, body).await?.scopes).await.map(Json)
+}
+
+/// Revoke a login and the OAuth grants made with its key
+#[utoipa::path(tag = "logins", responses((status = 204)))]
+#[delete("/api/logins/{id}")]
+pub async fn revoke_login(app: Data<App>, operator: Operator, id: Path<String>) -> Result<HttpResponse, Problem> {
+    revoke(&app, &operator, &id).await?;
+    Ok(HttpResponse::NoContent().finish())
+}

@@ -1,0 +1,124 @@
+//! Subscriptions, as operators see and end them.
+
+use std::sync::Arc;
+
+use actix_web::web::{Data, Json, Path, Query};
+use actix_web::{HttpResponse, delete, get};
+use rookery_actors::json::excerpt;
+use rookery_actors::subscription::{Status, Subscription, tag};
+use rookery_actors::time::Moment;
+use serde::{Deserialize, Serialize};
+use serde_json::Value;
+use utoipa::{IntoParams, ToSchema};
+
+use super::{Operator, Page, Paging};
+use crate::app::App;
+use crate::http::problem::Problem;
+
+#[derive(Serialize, ToSchema)]
+pub struct SubscriptionView {
+    pub id: String,
+    pub workspace: String,
+    /// The login's id.
+    pub login: String,
+    /// The name that the client gave itself.
+    pub client: Option<String>,
+    pub name: String,
+    #[schema(value_type = Object)]
+    pub arguments: Value,
+    pub url: String,
+    /// `active` or `suspended`.
+    pub status: &'static str,
+    pub refresh_before: String,
+    pub created_at: String,
+}
+
+impl From<&Subscription> for SubscriptionView {
+    fn from(record: &Subscription) -> Self {
+        Self {
+            id: record.id.to_string(),
+            workspace: record.workspace.to_string(),
+            login: record.login.to_string(),
+            client: record.client.as_ref().map(|client| client.name.clone()),
+            name: record.name.to_string(),
+            arguments: serde_json::from_str(&record.arguments).unwrap_or_default(),
+            url: record.url.to_string(),
+            status: if record.status == Status::Active { "active" } else { "suspended" },
+            refresh_before: record.lease_end.to_string(),
+            created_at: record.created_at.to_string(),
+        }
+    }
+}
+
+#[derive(Default, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct SubscriptionFilter {
+    pub workspace: Option<String>,
+    /// A login's id.
+    pub login: Option<String>,
+    /// An event type.
+    pub name: Option<String>,
+}
+
+pub async fn records(
+    app: &App,
+    operator: &Operator,
+    filter: &SubscriptionFilter,
+    paging: &Paging,
+) -> Result<Page<Arc<Subscription>>, Problem> {
+    let given =
+        |value: &Option<String>, tag: fn(&str) -> String| value.as_deref().filter(|value| !value.is_empty()).map(tag);
+    let tags = [
+        operator.narrow(filter.workspace.as_deref())?.map(tag::workspace),
+        given(&filter.login, tag::login),
+        given(&filter.name, tag::name),
+    ];
+    let records = app
+        .router
+        .state()
+        .subscriptions(&tags.into_iter().flatten().collect::<Vec<_>>(), paging.cursor()?, paging.limit() + 1)
+        .await?;
+    let now = Moment::now();
+    Ok(paging.page(records, |record| record.id.to_string(), |record| record.is_live(now).then_some(record)))
+}
+
+pub fn missing(id: &str) -> Problem {
+    Problem::not_found(format!(
+        "There is no subscription {}; it may have ended. GET /api/subscriptions lists the live ones.",
+        excerpt(id)
+    ))
+}
+
+pub async fn find(app: &App, operator: &Operator, id: &str) -> Result<Arc<Subscription>, Problem> {
+    let record = app.router.state().subscription(id.parse().map_err(|_| missing(id))?).await?;
+    record.filter(|record| record.is_live(Moment::now()) && operator.sees(&record.workspace)).ok_or_else(|| missing(id))
+}
+
+pub async fn remove(app: &App, operator: &Operator, id: &str) -> Result<(), Problem> {
+    if app.router.delete(find(app, operator, id).await?.id).await? { Ok(()) } else { Err(missing(id)) }
+}
+
+/// List webhook subscriptions
+#[utoipa::path(tag = "subscriptions", params(SubscriptionFilter, Paging), responses((status = 200, body = Page<SubscriptionView>)))]
+#[get("/api/subscriptions")]
+pub async fn list_subscriptions(
+    app: Data<App>,
+    operator: Operator,
+    filter: Query<SubscriptionFilter>,
+    paging: Query<Paging>,
+) -> Result<Json<Page<SubscriptionView>>, Problem> {
+    let Page { data, next_cursor } = records(&app, &operator, &filter, &paging).await?;
+    Ok(Json(Page { data: data.iter().map(|record| record.as_ref().into()).collect(), next_cursor }))
+}
+
+/// End a subscription without telling its client
+#[utoipa::path(tag = "subscriptions", responses((status = 204)))]
+#[delete("/api/subscriptions/{id}")]
+pub async fn delete_subscription(
+    app: Data<App>,
+    operator: Operator,
+    id: Path<String>,
+) -> Result<HttpResponse, Problem> {
+    remove(&app, &operator, &id).await?;
+    Ok(HttpResponse::NoContent().finish())
+}

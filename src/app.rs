@@ -1,0 +1,156 @@
+//! Puts a running router together, and takes it apart again.
+
+use std::net::TcpListener;
+use std::sync::Arc;
+
+use actix_web::dev::ServerHandle;
+use actix_web::web::Data;
+use anyhow::{Context, Result};
+use prometheus_client::registry::Registry;
+use rookery_actors::metrics::{Counters, Metrics};
+use rookery_actors::router::{Parts, Router, Settings};
+use rookery_actors::subscription::Partitions;
+use sha2::{Digest, Sha256};
+use url::Url;
+
+use crate::config::{self, Config, Origin};
+use crate::http::body::Bodies;
+use crate::store::embedded::Embedded;
+use crate::{http, secrets, tls};
+
+/// Descriptors kept for the stores, DNS and the like.
+const SPARE_DESCRIPTORS: usize = 256;
+/// Enough for 1,000 callbacks that hang beside 10,000 deliveries a second that take 100 ms.
+const CALLBACK_CONNECTIONS: usize = 4096;
+
+/// What every handler can reach.
+pub struct App {
+    pub config: Config,
+    pub origin: Origin,
+    pub router: Router,
+    pub store: Embedded,
+    /// Without a trailing slash.
+    pub public_url: String,
+    /// The origins that browsers may call from, this server's own first.
+    pub origins: Vec<String>,
+    pub admin_key_hash: [u8; 32],
+    pub bodies: Bodies,
+    pub metrics: Registry,
+    pub refused_ingests: Counters,
+}
+
+pub struct Running {
+    pub app: Data<App>,
+    pub local_url: String,
+    server: ServerHandle,
+}
+
+impl App {
+    /// Reads the configuration again and puts its catalog in force. Returns whether that has changed.
+    pub async fn reload(&self) -> Result<bool> {
+        let origin = self.origin.clone();
+        let config = tokio::task::spawn_blocking(move || config::load(&origin)).await??;
+        let is_changed = self.router.reload(config.catalog).await?;
+        tracing::info!(is_changed, types = self.router.catalog().types().len(), "the catalog was reloaded");
+        Ok(is_changed)
+    }
+}
+
+/// `admin_key` takes the place of the environment's and the file's.
+pub async fn start(config: Config, origin: Origin, admin_key: Option<String>) -> Result<Running> {
+    let descriptors = rlimit::increase_nofile_limit(1 << 20).unwrap_or(1024) as usize;
+    let sockets = config.limits.callback_connections.unwrap_or(CALLBACK_CONNECTIONS.min(descriptors / 5));
+    // As many connections to callbacks may be idle as in use.
+    let connections = config
+        .limits
+        .connections
+        .unwrap_or(descriptors.saturating_sub(2 * sockets + SPARE_DESCRIPTORS + http::REFUSED_CONNECTIONS).max(64));
+
+    let store = Embedded::open(&config.storage)?;
+    let listen = &config.server.listen;
+    let listener = http::bind(listen).with_context(|| {
+        format!("cannot listen on {listen}; stop what uses that address, or set another server.listen")
+    })?;
+    let known_key = admin_key.map_or_else(|| secrets::find_admin_key(&config.storage.dir), |key| Ok(Some(key)))?;
+    let admin_key = known_key.map_or_else(|| secrets::make_admin_key(&config.storage.dir), Ok)?;
+
+    let (mut metrics, refused_ingests) = (Registry::with_prefix("rookery"), Counters::default());
+    metrics.register("refused_ingests", "Ingest requests that were refused, by reason", refused_ingests.clone());
+    let router = Router::start(Parts {
+        settings: settings(&config, sockets),
+        catalog: config.catalog.clone(),
+        log: store.log.clone(),
+        state: store.state.clone(),
+        dialer: tls::dialer(&config.callbacks)?,
+        metrics: Metrics::new(&mut metrics),
+        peers: None,
+    })
+    .await?;
+    router.grant(Partitions::ALL, None);
+    router.adopt(Partitions::ALL).await?;
+
+    let local_url = config.server.local_url(listener.local_addr()?);
+    let public_url =
+        Url::parse(config.server.public_url.as_ref().unwrap_or(&local_url))?.origin().ascii_serialization();
+    let app = Data::from(Arc::new(App {
+        origins: origins(&config, &public_url, &local_url, &listener)?,
+        bodies: Bodies::new(&config.limits),
+        admin_key_hash: Sha256::digest(admin_key).into(),
+        config,
+        origin,
+        router,
+        store,
+        public_url,
+        metrics,
+        refused_ingests,
+    }));
+    let server = http::serve(app.clone(), listener, connections)?;
+    let handle = server.handle();
+    actix_web::rt::spawn(server);
+    Ok(Running { app, local_url, server: handle })
+}
+
+impl Running {
+    /// Takes no more requests, lets attempts in flight end within their timeout, and checkpoints.
+    pub async fn stop(self) -> Result<()> {
+        let App { router, store, config, .. } = &**self.app;
+        router.closing().cancel();
+        let ((), _) = tokio::join!(self.server.stop(true), router.wind_down(Partitions::ALL, config.callbacks.timeout));
+        let checkpointed = router.checkpoint().await;
+        store.log.close().await;
+        checkpointed.context("the last checkpoint failed, so the next start repeats some deliveries")
+    }
+}
+
+pub fn settings(config: &Config, sockets: usize) -> Settings {
+    let Config { storage, mcp, leases, callbacks, limits, .. } = config;
+    Settings {
+        dialect: mcp.dialect,
+        retention: storage.retention,
+        shortest_lease: leases.min,
+        longest_lease: leases.max,
+        verify_timeout: callbacks.verify_timeout,
+        timeout: callbacks.timeout,
+        retries: callbacks.retries(),
+        old_secret_signs_for: callbacks.old_secret_signs_for,
+        subscriptions_per_organization: limits.subscriptions_per_organization,
+        verifications_per_minute: limits.verifications_per_minute,
+        streams_per_login: limits.streams_per_login,
+        sockets,
+    }
+}
+
+fn origins(config: &Config, public_url: &str, local_url: &str, listener: &TcpListener) -> Result<Vec<String>> {
+    let mut urls = [public_url, local_url]
+        .into_iter()
+        .chain(config.server.allowed_origins.iter().map(String::as_str))
+        .map(Url::parse)
+        .collect::<Result<Vec<_>, _>>()?;
+    let address = listener.local_addr()?.ip();
+    if address.is_loopback() || address.is_unspecified() {
+        let mut by_name = urls[1].clone();
+        by_name.set_host(Some("localhost"))?;
+        urls.push(by_name);
+    }
+    Ok(urls.iter().map(|url| url.origin().ascii_serialization()).collect())
+}

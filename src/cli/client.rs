@@ -1,0 +1,97 @@
+//! The commands' way to a running router.
+
+use std::net::ToSocketAddrs;
+
+use anyhow::{Context, Result, anyhow, bail};
+use awc::http::Method;
+use rookery_actors::callback::{AddressGuard, CallbackUrl, Dialer, Line};
+use serde_json::Value;
+
+use super::Common;
+use crate::config::{self, Origin};
+use crate::{secrets, tls};
+
+const ANSWER_BYTES: usize = 1 << 30;
+
+pub struct Client {
+    pub url: CallbackUrl,
+    line: Line,
+    key: String,
+}
+
+impl Client {
+    pub fn new(url: &str, key: &str, tls: rustls::ClientConfig) -> Result<Self> {
+        let url = CallbackUrl::parse(url, true).map_err(|fault| {
+            anyhow!("the router's address {url:?} {}", fault.replace("https://", "http:// or https://"))
+        })?;
+        Ok(Self { line: Dialer::new(AddressGuard::open(), tls).line(&url), url, key: key.into() })
+    }
+
+    /// A client with the admin key, for the router that the options or else the configuration name.
+    pub fn connect(common: &Common) -> Result<Self> {
+        let config = match config::load(&Origin { file: common.config.clone(), ..Origin::default() }) {
+            // A file that happens to lie here does not matter to somebody who has named a router.
+            Err(_) if common.url.is_some() && common.config.is_none() => config::Config::default(),
+            loaded => loaded?,
+        };
+        let server = &config.server;
+        let url = match (&common.url, &server.public_url, &server.tls_cert) {
+            (Some(url), ..) | (None, Some(url), Some(_)) => url.clone(),
+            _ => server.local_url(server.listen.to_socket_addrs()?.next().context("server.listen has no address")?),
+        };
+        let file = config.storage.dir.join(secrets::ADMIN_FILE);
+        let hint = || {
+            format!(
+                "there is no admin key in {} or {}; start the router first, or name its --config",
+                secrets::ADMIN_VARIABLE,
+                file.display()
+            )
+        };
+        let key = secrets::find_admin_key(&config.storage.dir)?.with_context(hint)?;
+        Self::new(&url, &key, tls::client(server.tls_cert.iter().chain(&config.callbacks.ca_file).map(AsRef::as_ref))?)
+    }
+
+    pub fn request(&self, method: Method, target: &str) -> awc::ClientRequest {
+        self.line.request(method, &[self.url.target().trim_end_matches('/'), target].concat()).bearer_auth(&self.key)
+    }
+
+    /// Sends a request, and turns an error status into an error with the router's own explanation.
+    pub async fn send(
+        &self,
+        request: awc::ClientRequest,
+        body: impl Into<bytes::Bytes>,
+    ) -> Result<awc::ClientResponse> {
+        let unreachable = |error| {
+            anyhow!(
+                "cannot reach the router at {} ({error}); start it with `rookery serve`, or name it with --url",
+                self.url.origin()
+            )
+        };
+        let mut response = request.send_body(body.into()).await.map_err(unreachable)?;
+        if !response.status().is_success() {
+            let problem: Value = serde_json::from_slice(&response.body().await.unwrap_or_default()).unwrap_or_default();
+            let detail = problem["detail"].as_str().or(problem["error"]["message"].as_str());
+            bail!(Refused {
+                status: response.status().as_u16(),
+                detail: detail.unwrap_or("It does not look like a Rookery router.").into()
+            });
+        }
+        Ok(response)
+    }
+
+    pub async fn text(&self, method: Method, target: &str, body: impl Into<bytes::Bytes>) -> Result<String> {
+        let mut response = self.send(self.request(method, target).content_type(crate::http::JSON), body).await?;
+        Ok(String::from_utf8(response.body().limit(ANSWER_BYTES).await?.into())?)
+    }
+
+    pub async fn post(&self, target: &str, body: &Value) -> Result<Value> {
+        Ok(serde_json::from_str(&self.text(Method::POST, target, body.to_string()).await?)?)
+    }
+}
+
+#[derive(Debug, thiserror::Error)]
+#[error("the router answered {status}: {detail}")]
+pub struct Refused {
+    pub status: u16,
+    pub detail: String,
+}

@@ -1,0 +1,120 @@
+//! `rookery demo`: the real server and a real HTTPS receiver in one process.
+
+use std::path::Path;
+use std::time::Duration;
+
+use actix_web::web::{self, Bytes};
+use actix_web::{HttpRequest, HttpResponse, HttpServer};
+use anyhow::{Context, Result, ensure};
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+use rookery_actors::callback::SigningSecret;
+use serde_json::{Value, json};
+use tokio::sync::mpsc;
+
+use super::client::Client;
+use crate::config::{self, Origin};
+use crate::http::header;
+use crate::{app, secrets, tls};
+
+/// The configuration and the sample events.
+const SCENE: &str = include_str!("../../examples/demo/config.toml");
+const SAMPLES: &str = include_str!("../../examples/demo/events.ndjson");
+const HEADERS: [&str; 4] = ["webhook-id", "webhook-timestamp", "webhook-signature", "x-mcp-subscription-id"];
+
+/// A POST as the receiver saw it.
+struct Received {
+    text: String,
+    is_signed: bool,
+}
+
+pub async fn demo() -> Result<()> {
+    super::serve::start_logging("warn");
+    let folder = tempfile::tempdir()?;
+    let secret = format!("whsec_{}", BASE64_STANDARD.encode(rand::random::<[u8; 32]>()));
+    let (callback, mut received) = start_receiver(folder.path(), &secret)?;
+    let (file, admin_key) = (folder.path().join(config::DEFAULT_FILE), format!("rk_admin_{}", secrets::random_token()));
+    std::fs::write(&file, SCENE)?;
+    let origin = Origin { file: Some(file), public_url: None, ignores_environment: true };
+    let running = app::start(config::load(&origin)?, origin, Some(admin_key.clone())).await?;
+    let url = &running.local_url;
+    println!("1. Rookery listens on {url}, and a receiver on {callback}.");
+
+    let kind = running.app.router.catalog().types().first().context("the demo has no event type")?.clone();
+    let trust = tls::client([])?;
+    let admin = Client::new(url, &admin_key, trust.clone())?;
+    let with_key = |made: Value| Client::new(url, made["key"].as_str().unwrap_or_default(), trust.clone());
+    let agent = with_key(
+        admin.post("/api/logins", &json!({ "name": "demo agent", "scopes": [kind.scope, "webhooks:write"] })).await?,
+    )?;
+    let source = with_key(admin.post("/api/source-keys", &json!({ "name": "demo source" })).await?)?;
+    println!("\n2. The operator made a login for an agent, and a key for a source.");
+
+    let event: Value = serde_json::from_str(SAMPLES.lines().next().unwrap_or_default())?;
+    let arguments: serde_json::Map<_, _> = kind
+        .filters()
+        .iter()
+        .take(1)
+        .filter_map(|filter| Some((filter.name.clone(), event["data"].pointer(&filter.field.pointer)?.clone())))
+        .collect();
+    println!("\n3. The agent calls events/subscribe for {} with {}.", kind.name, json!(arguments));
+    let params = json!({ "name": kind.name, "arguments": arguments, "delivery": { "mode": "webhook", "url": format!("{callback}/hooks"), "secret": secret } });
+    let answer = agent
+        .post("/mcp", &json!({ "jsonrpc": "2.0", "id": 1, "method": "events/subscribe", "params": params }))
+        .await?;
+    ensure!(answer["result"].is_object(), "the subscription failed: {}", answer["error"]);
+    println!("\n4. Rookery challenged the callback, which echoed the challenge:\n{}", next(&mut received).await?);
+    println!("\n5. The agent got its subscription:\n     {}", answer["result"]);
+    println!(
+        "\n6. The source posts an event to /ingest, and is answered once that is on disk:\n     {}",
+        source.post("/ingest", &event).await?
+    );
+    println!("\n7. Rookery delivered it:\n{}", next(&mut received).await?);
+    println!("\nThe receiver checked both signatures. Run `rookery` to start a router of your own.");
+    drop((admin, agent, source));
+    running.stop().await
+}
+
+async fn next(received: &mut mpsc::Receiver<Received>) -> Result<String> {
+    let post = tokio::time::timeout(Duration::from_secs(20), received.recv())
+        .await
+        .ok()
+        .flatten()
+        .context("nothing reached the receiver")?;
+    ensure!(post.is_signed, "a signature was wrong:\n{}", post.text);
+    Ok(post.text)
+}
+
+/// Starts an HTTPS callback whose certificate is written to `folder`, and returns its origin.
+fn start_receiver(folder: &Path, secret: &str) -> Result<(String, mpsc::Receiver<Received>)> {
+    let made = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()])?;
+    let (cert, key) = (folder.join("receiver.pem"), folder.join("receiver.key"));
+    std::fs::write(&cert, made.cert.pem())?;
+    secrets::write_private(&key, &made.signing_key.serialize_pem())?;
+
+    let ((sender, received), secret) =
+        (mpsc::channel(16), SigningSecret::parse(secret).context("the secret is malformed")?);
+    let receive = move |request: HttpRequest, body: Bytes| {
+        let [id, timestamp, signature, _] = HEADERS.map(|name| header(&request, name).unwrap_or_default());
+        let mut expected = String::new();
+        secret.sign(id, timestamp, &body, &mut expected);
+        let headers: String = HEADERS
+            .iter()
+            .map(|name| format!("     {name}: {}\n", header(&request, name).unwrap_or_default()))
+            .collect();
+        let _ = sender.try_send(Received {
+            text: format!("     POST {}\n{headers}     {}", request.path(), String::from_utf8_lossy(&body)),
+            is_signed: signature == expected,
+        });
+        let body: Value = serde_json::from_slice(&body).unwrap_or_default();
+        let mut response = if signature == expected { HttpResponse::Ok() } else { HttpResponse::Unauthorized() };
+        std::future::ready(response.json(json!({ "challenge": body["challenge"] })))
+    };
+    let server = HttpServer::new(move || actix_web::App::new().default_service(web::to(receive.clone())))
+        .workers(1)
+        .disable_signals();
+    let server = server.bind_rustls_0_23("127.0.0.1:0", tls::listener(&cert, &key)?)?;
+    let origin = format!("https://{}", server.addrs()[0]);
+    actix_web::rt::spawn(server.run());
+    Ok((origin, received))
+}

@@ -1,0 +1,101 @@
+//! The listener, its limits, and the table of routes.
+
+pub mod body;
+pub mod problem;
+
+use std::net::{TcpListener, ToSocketAddrs};
+use std::sync::Arc;
+
+use actix_web::dev::{Server, Service};
+use actix_web::http::StatusCode;
+use actix_web::http::header::HeaderValue;
+use actix_web::web::{self, Data};
+use actix_web::{HttpRequest, HttpServer, ResponseError};
+use anyhow::{Context, Result};
+use futures_util::future::{Either, ready};
+use tokio::sync::Semaphore;
+
+use self::problem::Problem;
+use crate::app::App;
+
+pub const JSON: HeaderValue = HeaderValue::from_static("application/json");
+/// Connections over the limit that are taken only to be told so.
+pub const REFUSED_CONNECTIONS: usize = 128;
+const STOP_SECONDS: u64 = 5;
+
+/// Marks a connection that came when all places were taken.
+struct OverLimit;
+
+pub fn bind(listen: &str) -> Result<TcpListener> {
+    let address = listen.to_socket_addrs()?.next().context("the name has no address")?;
+    let socket = if address.is_ipv4() { tokio::net::TcpSocket::new_v4() } else { tokio::net::TcpSocket::new_v6() }?;
+    socket.set_reuseaddr(true)?;
+    socket.bind(address)?;
+    Ok(socket.listen(4096)?.into_std()?)
+}
+
+pub fn serve(app: Data<App>, listener: TcpListener, connections: usize) -> Result<Server> {
+    let workers = std::thread::available_parallelism().map_or(1, usize::from);
+    let (places, shared) = (Arc::new(Semaphore::new(connections.min(Semaphore::MAX_PERMITS))), app.clone());
+    let routes = move || {
+        actix_web::App::new()
+            .app_data(shared.clone())
+            .app_data(
+                web::QueryConfig::default()
+                    .error_handler(|error, _| Problem::bad_request(format!("The query is wrong: {error}.")).into()),
+            )
+            .wrap_fn(move |request, service| match request.conn_data::<OverLimit>() {
+                None => Either::Left(service.call(request)),
+                Some(_) => {
+                    let mut response = Problem::unavailable(format!(
+                        "The router has {connections} connections open, which is limits.connections."
+                    ))
+                    .error_response();
+                    response.head_mut().set_connection_type(actix_web::http::ConnectionType::Close);
+                    Either::Right(ready(Ok(request.into_response(response))))
+                }
+            })
+            .configure(crate::ingest::routes)
+            .configure(|routes| crate::mcp::routes(routes, &shared))
+            .configure(crate::admin::routes)
+            .default_service(web::to(unrouted))
+    };
+    let server = HttpServer::new(routes)
+        .workers(workers)
+        .on_connect(move |_, data| match places.clone().try_acquire_owned() {
+            Ok(place) => drop(data.insert(place)),
+            Err(_) => drop(data.insert(OverLimit)),
+        })
+        .max_connections((connections + REFUSED_CONNECTIONS).div_ceil(workers))
+        .keep_alive(app.config.limits.idle_timeout)
+        .client_request_timeout(app.config.limits.body_timeout)
+        .tcp_nodelay(true)
+        // Otherwise a stream would not notice that its client has closed the connection.
+        .h1_allow_half_closed(false)
+        .auto_h2c(false)
+        .h2_max_concurrent_streams(256)
+        .shutdown_timeout(STOP_SECONDS)
+        .disable_signals();
+    let settings = &app.config.server;
+    Ok(match settings.tls_cert.as_ref().zip(settings.tls_key.as_ref()) {
+        Some((cert, key)) => server.listen_rustls_0_23(listener, crate::tls::listener(cert, key)?)?,
+        None => server.listen(listener)?,
+    }
+    .run())
+}
+
+async fn unrouted(request: HttpRequest) -> Result<&'static str, Problem> {
+    let path = rookery_actors::json::excerpt(request.path());
+    Err(match request.resource_map().has_resource(request.path()) {
+        true => Problem::new(
+            StatusCode::METHOD_NOT_ALLOWED,
+            format!("{path} does not take {}; /openapi.json lists the routes.", request.method()),
+        ),
+        false => Problem::not_found(format!("There is no route {path}; /openapi.json lists the routes.")),
+    })
+}
+
+/// A request header as text, if it is there and is ASCII.
+pub fn header<'a>(request: &'a HttpRequest, name: &str) -> Option<&'a str> {
+    request.headers().get(name)?.to_str().ok()
+}

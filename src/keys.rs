@@ -1,0 +1,94 @@
+//! Bearer keys of logins, sources and operators. Only their hashes are stored.
+
+use actix_web::HttpRequest;
+use actix_web::http::header::AUTHORIZATION;
+use rookery_actors::directory::{Directory, Record};
+use rookery_actors::store::StoreResult;
+use rookery_actors::time::Moment;
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+use subtle::ConstantTimeEq;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum KeyKind {
+    Login,
+    Source,
+    Operator,
+}
+
+impl KeyKind {
+    pub fn prefix(self) -> &'static str {
+        match self {
+            Self::Login => "lgn",
+            Self::Source => "src",
+            Self::Operator => "opr",
+        }
+    }
+
+    pub fn tag(self) -> String {
+        format!("kind:{}", self.prefix())
+    }
+}
+
+/// A key reads `rk_<id>_<secret>`. A login's key has the login's id.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Key {
+    pub id: String,
+    pub name: String,
+    pub workspace: String,
+    pub created_at: Moment,
+    hash: String,
+}
+
+impl Record for Key {
+    const KIND: &str = "key";
+
+    fn id(&self) -> &str {
+        &self.id
+    }
+
+    fn tags(&self) -> Vec<String> {
+        vec![format!("kind:{}", self.id.split('_').next().unwrap_or_default()), format!("workspace:{}", self.workspace)]
+    }
+}
+
+impl Key {
+    /// Returns the record to store, and the key to show once.
+    pub fn new(kind: KeyKind, name: &str, workspace: &str) -> (Self, String) {
+        let created_at = Moment::now();
+        // The time comes first, so that lists are in the order of creation.
+        let id = format!("{}_{:011x}{}", kind.prefix(), created_at.0, hex::encode(rand::random::<[u8; 6]>()));
+        let text = format!("rk_{id}_{}", crate::secrets::random_token());
+        (
+            Self {
+                id,
+                name: name.into(),
+                workspace: workspace.into(),
+                created_at,
+                hash: hex::encode(Sha256::digest(&text)),
+            },
+            text,
+        )
+    }
+
+    pub fn is(&self, kind: KeyKind) -> bool {
+        self.id.starts_with(kind.prefix())
+    }
+
+    pub async fn find(directory: &Directory, kind: KeyKind, text: &str) -> StoreResult<Option<Self>> {
+        let Some((id, _)) = text.strip_prefix("rk_").and_then(|rest| rest.rsplit_once('_')) else { return Ok(None) };
+        let is_its = |key: &Self| {
+            key.is(kind) && hex::decode(&key.hash).is_ok_and(|hash| hash.ct_eq(&Sha256::digest(text)).into())
+        };
+        Ok(directory.get_fixed(id).await?.filter(is_its))
+    }
+}
+
+/// The request's bearer token, or nothing.
+pub fn bearer(request: &HttpRequest) -> &str {
+    let header = request.headers().get(AUTHORIZATION).and_then(|header| header.to_str().ok());
+    header
+        .and_then(|header| header.split_once(' '))
+        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+        .map_or("", |(_, token)| token.trim())
+}

@@ -1,0 +1,22 @@
+//! Rookery, an MCP Events router.
+
+mod admin;
+mod app;
+mod cli;
+mod config;
+mod http;
+mod ingest;
+mod keys;
+mod mcp;
+mod secrets;
+mod store;
+#[cfg(test)]
+mod testing;
+mod tls;
+
+#[global_allocator]
+static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;
+
+fn main() -> std::process::ExitCode {
+    cli::main()
+}

@@ -1,0 +1,164 @@
+//! The two long-lived requests: `events/stream` and `subscriptions/listen`.
+
+use std::convert::Infallible;
+use std::time::Duration;
+
+use actix_web::HttpResponse;
+use actix_web::http::header;
+use actix_web::web::Bytes;
+use futures_util::stream::{self, Stream, StreamExt};
+use rookery_actors::dialect::Dialect;
+use rookery_actors::event::write_cursor;
+use rookery_actors::json::canonical;
+use rookery_actors::login::Login;
+use rookery_actors::refusal::Refusal;
+use rookery_actors::router::{self, Frame};
+use rookery_actors::time::millis;
+use serde_json::{Value, json};
+
+use super::params;
+use super::rpc::Call;
+use crate::app::App;
+
+/// The Events specification recommends this; proxies close idle connections from a minute on.
+pub const HEARTBEAT: Duration = Duration::from_secs(30);
+const HEARTBEATS: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(55));
+const SUBSCRIPTION_KEY: &str = "io.modelcontextprotocol/subscriptionId";
+
+pub fn response(frames: impl Stream<Item = String> + 'static) -> HttpResponse {
+    HttpResponse::Ok()
+        .content_type("text/event-stream")
+        .insert_header((header::CACHE_CONTROL, "no-cache, no-transform"))
+        .insert_header(("x-accel-buffering", "no"))
+        .streaming(frames.map(|frame| Ok::<_, Infallible>(Bytes::from(frame))))
+}
+
+/// Writes the messages of one request's stream.
+pub struct Framer {
+    /// The member that ties a message to the request.
+    meta: String,
+    last: String,
+}
+
+impl Framer {
+    pub fn new(call: &Call) -> Self {
+        let meta = json!({ SUBSCRIPTION_KEY: call.id });
+        Self {
+            meta: format!(r#""_meta":{meta}"#),
+            last: format!("data: {}\n\n", call.answer(&json!({ "_meta": meta }).to_string())),
+        }
+    }
+
+    pub fn notification(&self, method: &str, params: &Value) -> String {
+        let (mut frame, params) = (String::new(), params.to_string());
+        self.write(&mut frame, method, |frame| frame.push_str(&params[..params.len() - 1]));
+        frame
+    }
+
+    /// `open_params` writes the parameters without their closing brace.
+    fn write(&self, out: &mut String, method: &str, open_params: impl FnOnce(&mut String)) {
+        out.extend([r#"data: {"jsonrpc":"2.0","method":""#, method, r#"","params":"#]);
+        open_params(out);
+        let comma = if out.ends_with('{') { "" } else { "," };
+        out.extend([comma, &self.meta, "}}\n\n"]);
+    }
+}
+
+struct Push {
+    stream: router::Stream,
+    framer: Framer,
+    dialect: Dialect,
+    heartbeat: Duration,
+}
+
+impl Push {
+    /// The next frames, and whether more follow.
+    async fn next(&mut self) -> (String, bool) {
+        let frame = self.stream.next().await;
+        let Self { stream, framer, dialect, heartbeat } = self;
+        let cursor = || stream.cursor(None).map(|cursor| cursor.to_string());
+        let text = match frame {
+            Frame::Active { truncated } => framer.notification(
+                "notifications/events/active",
+                &json!({ "cursor": cursor(), "truncated": truncated, "heartbeatMs": millis(*heartbeat) }),
+            ),
+            Frame::Heartbeat => framer.notification("notifications/events/heartbeat", &json!({ "cursor": cursor() })),
+            Frame::Trouble(refusal) => {
+                framer.notification("notifications/events/error", &json!({ "error": dialect.error(&refusal) }))
+            }
+            Frame::Terminated(refusal) => {
+                return (
+                    framer
+                        .notification("notifications/events/terminated", &json!({ "error": dialect.error(&refusal) }))
+                        + &framer.last,
+                    false,
+                );
+            }
+            Frame::Closed => return (framer.last.clone(), false),
+            Frame::Events(events) => {
+                let mut frames = String::with_capacity(events.iter().map(|event| event.agent_data().len() + 384).sum());
+                for event in events {
+                    framer.write(&mut frames, "notifications/events/event", |out| {
+                        event.write_open(out, &one_line(event.agent_data()));
+                        write_cursor(out, stream.cursor(Some(event.position)));
+                    });
+                }
+                frames
+            }
+        };
+        (text, true)
+    }
+}
+
+/// In valid JSON a line break is only ever white space, and in SSE it would end the frame's line.
+pub fn one_line(json: &str) -> std::borrow::Cow<'_, str> {
+    if json.contains('\n') || json.contains('\r') { json.replace(['\n', '\r'], " ").into() } else { json.into() }
+}
+
+pub async fn stream(app: &App, login: &Login, call: &Call) -> Result<HttpResponse, Refusal> {
+    let params = &call.params;
+    let (kind, arguments) = (params::event_type(app, params)?, params::arguments(params));
+    let selector = login.select(&kind, arguments)?;
+    let (heartbeat, resume) = (
+        params::duration(params, "heartbeatMs")?.unwrap_or(HEARTBEAT).clamp(HEARTBEATS.0, HEARTBEATS.1),
+        params::resume(params)?,
+    );
+    let seat = app.router.seat(login, Some(&kind.name), canonical(arguments))?;
+    let push = Push {
+        stream: app.router.stream(seat, selector, resume, heartbeat).await?,
+        framer: Framer::new(call),
+        dialect: call.dialect,
+        heartbeat,
+    };
+    Ok(response(stream::unfold(Some(Box::new(push)), async |push| {
+        let mut push = push?;
+        let (frames, goes_on) = push.next().await;
+        Some((frames, goes_on.then_some(push)))
+    })))
+}
+
+pub fn listen(app: &App, login: &Login, call: &Call) -> Result<HttpResponse, Refusal> {
+    let seat = app.router.seat(login, None, String::new())?;
+    let (framer, asked) = (Framer::new(call), &call.params["notifications"]);
+    let offered = [
+        ("eventsListChanged", "notifications/events/list_changed"),
+        ("toolsListChanged", "notifications/tools/list_changed"),
+    ];
+    let agreed: Vec<_> = offered.into_iter().filter(|(flag, _)| asked[flag] == true).collect();
+    let flags: serde_json::Map<_, _> = agreed.iter().map(|(flag, _)| (flag.to_string(), true.into())).collect();
+    let first = framer.notification("notifications/subscriptions/acknowledged", &json!({ "notifications": flags }));
+    let on_change: String = agreed.iter().map(|(_, method)| framer.notification(method, &json!({}))).collect();
+
+    let state = (seat, app.router.catalog_changes(), app.router.closing().clone(), on_change, framer.last);
+    let rest = stream::unfold(Some(state), async |state| {
+        let (seat, mut changes, closing, on_change, last) = state?;
+        let frames = tokio::select! {
+            _ = changes.changed(), if !on_change.is_empty() => on_change.clone(),
+            () = tokio::time::sleep(HEARTBEAT) => ": keep-alive\n\n".into(),
+            () = seat.revoked() => return Some((last, None)),
+            () = closing.cancelled() => return Some((last, None)),
+        };
+        Some((frames, Some((seat, changes, closing, on_change, last))))
+    });
+    Ok(response(stream::iter([first]).chain(rest)))
+}

@@ -1,0 +1,97 @@
+//! Group commit: the bounded queue of appends, and the placing of a gathered batch in the log.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+
+use rookery_actors::cursor::{Epochs, Position};
+use rookery_actors::event::Event;
+use rookery_actors::key::Key;
+use rookery_actors::store::{Appended, StoreError, StoreResult};
+use rookery_actors::time::Moment;
+use rustc_hash::FxHashMap;
+use smallvec::SmallVec;
+use tokio::sync::oneshot;
+
+/// Events that may wait for the writer. One request larger than this is let in when nothing else waits.
+const WAITING_BYTES: usize = 64 * 1024 * 1024;
+
+/// Counts the bytes that wait for the writer.
+#[derive(Default)]
+pub struct Waiting(Arc<AtomicUsize>);
+
+pub struct Append {
+    events: Vec<Event>,
+    reply: oneshot::Sender<StoreResult<Vec<Appended>>>,
+    _share: Share,
+}
+
+struct Share(Arc<AtomicUsize>, usize);
+
+impl Drop for Share {
+    fn drop(&mut self) {
+        self.0.fetch_sub(self.1, Relaxed);
+    }
+}
+
+impl Waiting {
+    /// Hands the events to `send` if there is room, and waits for the writer's answer.
+    pub async fn append(&self, events: Vec<Event>, send: impl FnOnce(Append)) -> StoreResult<Vec<Appended>> {
+        let bytes = events.iter().map(Event::weight).sum();
+        let (before, share) = (self.0.fetch_add(bytes, Relaxed), Share(self.0.clone(), bytes));
+        if before > 0 && before + bytes > WAITING_BYTES {
+            return Err(StoreError::Busy);
+        }
+        let (reply, answer) = oneshot::channel();
+        send(Append { events, reply, _share: share });
+        answer.await.map_err(|_| StoreError::failed("the event log is closed"))?
+    }
+}
+
+/// Appends that are committed together.
+pub struct Batch {
+    appends: Vec<Append>,
+    answers: Vec<Vec<Appended>>,
+}
+
+impl Batch {
+    pub fn new(appends: Vec<Append>) -> Self {
+        Self { appends, answers: Vec::new() }
+    }
+
+    /// The events that the log might already have.
+    pub fn with_source_ids(&self) -> impl Iterator<Item = (Key, &Event)> {
+        self.appends.iter().flat_map(|append| &append.events).filter_map(|event| Some((event.id_key()?, event)))
+    }
+
+    /// Places the events after `head`, but for repeats of each other and of the stored events in `known`.
+    pub fn place(&mut self, known: Vec<Arc<Event>>, head: Position, epochs: &Epochs, now: Moment) -> Vec<Arc<Event>> {
+        let key_of = |event: &Event| {
+            rookery_actors::key::of_id(rookery_actors::key::of_type(&event.workspace, &event.name), event.id.as_str())
+        };
+        let mut seen: FxHashMap<Key, SmallVec<[Arc<Event>; 1]>> = FxHashMap::default();
+        known.into_iter().for_each(|event| seen.entry(key_of(&event)).or_default().push(event));
+        let mut placed = Vec::new();
+        let mut place = |mut event: Event| {
+            let twins = event.id_key().map(|key| seen.entry(key).or_default());
+            if twins.as_ref().is_some_and(|twins| twins.iter().any(|twin| twin.is_same_as(&event))) {
+                return Appended { id: event.id, position: None };
+            }
+            event.place(epochs.cursor(head + 1 + placed.len() as u64), now);
+            let (appended, event) =
+                (Appended { id: event.id.clone(), position: Some(event.position) }, Arc::new(event));
+            twins.into_iter().for_each(|twins| twins.push(event.clone()));
+            placed.push(event);
+            appended
+        };
+        self.answers =
+            self.appends.iter_mut().map(|append| append.events.drain(..).map(&mut place).collect()).collect();
+        placed
+    }
+
+    pub fn answer(self, outcome: StoreResult<()>) {
+        let mut answers = self.answers.into_iter();
+        for append in self.appends {
+            let _ = append.reply.send(outcome.clone().map(|()| answers.next().unwrap_or_default()));
+        }
+    }
+}

@@ -1,0 +1,147 @@
+//! Callbacks that misbehave.
+
+use std::time::Duration;
+
+use crate::support::*;
+
+fn write(text: &str) -> Act {
+    Act::Write(text.into())
+}
+
+#[test]
+fn callbacks_that_hang_leave_sockets_for_a_healthy_one_on_the_same_host() {
+    let rig = Rig::new(&[("CALLBACKS__TIMEOUT", "10m"), ("LIMITS__CALLBACK_CONNECTIONS", "16")]);
+    let agent = rig.agent().in_final();
+    agent.subscribe(&rig.notes("/healthy"));
+    rig.note("proof");
+    rig.settle();
+    rig.hook.on("/hang", |_| hang());
+    for number in 0..40 {
+        agent.subscribe(&subscription(NOTE, json!({ "topic": number.to_string() }), &rig.hook.url("/hang")));
+    }
+    let everything = json!({ "topic": (0..40).map(|number| number.to_string()).collect::<Vec<_>>() });
+    rig.many(10, &everything);
+    rig.hook.wait("/hang", 12);
+    rig.hook.wait_for_all("/healthy", &rig.many(500, &everything));
+    assert_eq!(rig.hook.posts("/hang").len(), 12);
+}
+
+#[test]
+fn after_a_2xx_status_the_body_does_not_matter() {
+    let rig = Rig::new(&[SLOW_RETRY]);
+    rig.hook.on("/a", |post| match post.id() {
+        "huge" => answer(200, "", &"x".repeat(10_000_000)),
+        "gzip" => answer(200, "content-encoding: gzip\r\n", "not gzip at all"),
+        "binary" => vec![write("HTTP/1.1 200 OK\r\ncontent-length: 3\r\n\r\n"), Act::Write(vec![0xff, 0, 0xfe])],
+        "endless" => [write("HTTP/1.1 200 OK\r\ntransfer-encoding: chunked\r\n\r\n")]
+            .into_iter()
+            .chain((0..100).flat_map(|_| [write("1\r\nx\r\n"), Act::Pause(Duration::from_secs(1))]))
+            .collect(),
+        "cut" => vec![write("HTTP/1.1 200 OK\r\ncontent-length: 99\r\n\r\nhalf"), Act::Close],
+        "old" => vec![write("HTTP/1.0 200 OK\r\n\r\nuntil the end"), Act::Close],
+        _ => vec![write("HTTP/1.1 204 No Content\r\n\r\n")],
+    });
+    let id = rig.agent().subscribe(&rig.notes("/a"));
+    for event in ["huge", "gzip", "binary", "endless", "cut", "old", "empty"] {
+        rig.note(event);
+        rig.settle();
+        assert_eq!(rig.actor(&id)["last_error"], Value::Null, "{event}");
+    }
+    assert_eq!((rig.counted("delivered"), rig.hook.posts("/a").len()), (json!(7), 7));
+}
+
+#[test]
+fn one_deadline_covers_an_answer_that_trickles() {
+    let rig = Rig::new(&[SLOW_RETRY, ("CALLBACKS__TIMEOUT", "500ms")]);
+    rig.hook.on("/a", |_| {
+        "HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n"
+            .bytes()
+            .flat_map(|byte| [Act::Write(vec![byte]), Act::Pause(Duration::from_millis(200))])
+            .collect()
+    });
+    let id = rig.agent().subscribe(&rig.notes("/a"));
+    rig.note("e1");
+    let actor = rig.actor_when(&id, "retrying", 1);
+    assert_eq!((&actor["last_error"], &actor["window"]), (&json!("timeout"), &json!(1)));
+}
+
+#[test]
+fn an_interim_answer_is_never_taken_for_the_final_one() {
+    let rig = Rig::new(&[SLOW_RETRY]);
+    rig.hook.on("/a", |post| {
+        let hints = [
+            write("HTTP/1.1 100 Continue\r\n\r\nHTTP/1.1 103 Early Hints\r\nlink: </a>\r\n\r\n"),
+            Act::Pause(Duration::from_millis(50)),
+        ];
+        hints.into_iter().chain(status(if post.id() == "bad" { 500 } else { 200 })).collect()
+    });
+    let id = rig.agent().subscribe(&rig.notes("/a"));
+    for event in ["first", "bad", "last"] {
+        rig.note(event);
+        rig.settle();
+    }
+    assert_eq!(column(&rig.actor(&id)["retries"], "eventId"), ["bad"]);
+}
+
+#[test]
+fn connections_are_reused_and_a_closed_one_costs_no_retry() {
+    let rig = Rig::new(&[SLOW_RETRY]);
+    rig.hook.on("/a", |post| match (post.id(), post.repeat) {
+        ("then-closed", _) => status(200).into_iter().chain([Act::Close]).collect(),
+        // The same as a close that crosses the request on the wire.
+        ("crossed", 0) => vec![Act::Close],
+        _ => status(200),
+    });
+    rig.agent().subscribe(&rig.notes("/a"));
+    for event in ["first", "then-closed", "next", "crossed"] {
+        rig.note(event);
+        rig.settle();
+    }
+    let connections: Vec<_> = rig.hook.posts("/a").iter().map(|post| post.connection).collect();
+    assert_eq!(connections, [0, 0, 1, 1, 2].map(|offset| connections[0] + offset));
+    assert_eq!([rig.counted("delivered"), rig.counted("failed")], [4, 0]);
+}
+
+#[test]
+fn a_callback_that_drops_connections_or_talks_nonsense_is_retried() {
+    let rig = Rig::new(&[QUICK_RETRIES]);
+    rig.hook.on("/a", |post| match post.repeat {
+        0..3 => vec![Act::Close],
+        3 => vec![write("SSH-2.0-OpenSSH\r\n\r\n")],
+        _ => status(200),
+    });
+    rig.agent().subscribe(&rig.notes("/a"));
+    rig.note("e1");
+    until("the delivery", || (rig.counted("delivered") == 1).then_some(()));
+    assert_eq!((rig.hook.posts("/a").len(), rig.counted("failed")), (5, json!(4)));
+}
+
+#[test]
+fn a_callback_that_refuses_connections_is_retried() {
+    let rig = Rig::new(&[("CALLBACKS__RETRY_DELAYS", &"100ms,".repeat(200))]);
+    let (id, hook) = (rig.agent().subscribe(&rig.notes("/a")), &rig.hook);
+    hook.close();
+    rig.note("e1");
+    assert_eq!(
+        rig.actor_when(&id, "last_error_detail", "the connection was refused")["last_error"],
+        "connection_refused"
+    );
+    let again = Hook::on_listener(
+        until("the port", || std::net::TcpListener::bind(hook.origin.replace("https://", "")).ok()),
+        true,
+        rig.hook.certificate.clone(),
+    );
+    assert_eq!(again.wait("/a", 1)[0].id(), "e1");
+}
+
+#[test]
+fn a_callback_at_an_ipv6_literal_works() {
+    let Ok(listener) = std::net::TcpListener::bind("[::1]:0") else {
+        return eprintln!("skipped: this machine has no IPv6 loopback");
+    };
+    let rig = Rig::new(&[("CALLBACKS__ALLOW_NETWORKS", "::1/128")]);
+    let hook = Hook::on_listener(listener, true, rig.hook.certificate.clone());
+    rig.agent().subscribe(&subscription(NOTE, json!({}), &hook.url("/a")));
+    rig.note("e1");
+    assert_eq!(hook.wait("/a", 1)[0].headers["host"], hook.origin.replace("https://", ""));
+}
