@@ -1,11 +1,14 @@
 //! Puts a running router together, and takes it apart again.
 
+use std::collections::HashMap;
 use std::net::TcpListener;
 use std::sync::Arc;
 
 use actix_web::dev::ServerHandle;
 use actix_web::web::Data;
 use anyhow::{Context, Result};
+use prometheus_client::metrics::counter::Counter;
+use prometheus_client::metrics::family::Family;
 use prometheus_client::registry::Registry;
 use rookery_actors::metrics::{Counters, Metrics};
 use rookery_actors::router::{Parts, Router, Settings};
@@ -13,8 +16,12 @@ use rookery_actors::subscription::Partitions;
 use sha2::{Digest, Sha256};
 use url::Url;
 
+use crate::auth::Authority;
 use crate::config::{self, Config, Origin};
 use crate::http::body::Bodies;
+use crate::ingest::Provider;
+use crate::mcp::Site;
+use crate::secrets::Sealer;
 use crate::store::embedded::Embedded;
 use crate::{http, secrets, tls};
 
@@ -35,8 +42,15 @@ pub struct App {
     pub origins: Vec<String>,
     pub admin_key_hash: [u8; 32],
     pub bodies: Bodies,
+    /// For requests that are read before anybody is known, so that strangers cannot use up the budget of the rest.
+    pub open_bodies: Bodies,
+    pub sealer: Sealer,
+    pub auth: Authority,
+    pub providers: HashMap<String, Arc<Provider>>,
+    pub sites: Vec<Arc<Site>>,
     pub metrics: Registry,
     pub refused_ingests: Counters,
+    pub ignored_events: Family<[(&'static str, String); 1], Counter>,
 }
 
 pub struct Running {
@@ -66,6 +80,12 @@ pub async fn start(config: Config, origin: Origin, admin_key: Option<String>) ->
         .connections
         .unwrap_or(descriptors.saturating_sub(2 * sockets + SPARE_DESCRIPTORS + http::REFUSED_CONNECTIONS).max(64));
 
+    let providers = config
+        .sources
+        .iter()
+        .map(|source| Ok((source.name.clone(), Provider::new(source)?.into())))
+        .collect::<Result<_>>()?;
+    let sites = config.endpoints.iter().map(|endpoint| Site::new(endpoint).map(Arc::new)).collect::<Result<_>>()?;
     let store = Embedded::open(&config.storage)?;
     let listen = &config.server.listen;
     let listener = http::bind(listen).with_context(|| {
@@ -76,6 +96,12 @@ pub async fn start(config: Config, origin: Origin, admin_key: Option<String>) ->
 
     let (mut metrics, refused_ingests) = (Registry::with_prefix("rookery"), Counters::default());
     metrics.register("refused_ingests", "Ingest requests that were refused, by reason", refused_ingests.clone());
+    let ignored_events = Family::default();
+    metrics.register(
+        "ignored_events",
+        "Well-signed webhooks of a type outside the catalog, by source",
+        ignored_events.clone(),
+    );
     let router = Router::start(Parts {
         settings: settings(&config, sockets),
         catalog: config.catalog.clone(),
@@ -95,6 +121,12 @@ pub async fn start(config: Config, origin: Origin, admin_key: Option<String>) ->
     let app = Data::from(Arc::new(App {
         origins: origins(&config, &public_url, &local_url, &listener)?,
         bodies: Bodies::new(&config.limits),
+        open_bodies: Bodies::new(&config.limits),
+        sealer: store.sealer.clone(),
+        auth: Authority::default(),
+        providers,
+        sites,
+        ignored_events,
         admin_key_hash: Sha256::digest(admin_key).into(),
         config,
         origin,
@@ -104,6 +136,7 @@ pub async fn start(config: Config, origin: Origin, admin_key: Option<String>) ->
         metrics,
         refused_ingests,
     }));
+    actix_web::rt::spawn(crate::auth::sweep(app.clone()));
     let server = http::serve(app.clone(), listener, connections)?;
     let handle = server.handle();
     actix_web::rt::spawn(server);

@@ -55,9 +55,7 @@ impl Record for Key {
 impl Key {
     /// Returns the record to store, and the key to show once.
     pub fn new(kind: KeyKind, name: &str, workspace: &str) -> (Self, String) {
-        let created_at = Moment::now();
-        // The time comes first, so that lists are in the order of creation.
-        let id = format!("{}_{:011x}{}", kind.prefix(), created_at.0, hex::encode(rand::random::<[u8; 6]>()));
+        let (id, created_at) = (new_id(kind.prefix()), Moment::now());
         let text = format!("rk_{id}_{}", crate::secrets::random_token());
         (
             Self {
@@ -82,6 +80,16 @@ impl Key {
         };
         Ok(directory.get_fixed(id).await?.filter(is_its))
     }
+}
+
+/// The time comes first, so that lists are in the order of creation.
+pub fn new_id(prefix: &str) -> String {
+    format!("{prefix}_{:011x}{}", Moment::now().0, hex::encode(rand::random::<[u8; 6]>()))
+}
+
+/// The same id whenever the parts are the same.
+pub fn derived_id(prefix: &str, parts: &[&str]) -> String {
+    format!("{prefix}_{}", hex::encode(&Sha256::digest(serde_json::json!(parts).to_string())[..16]))
 }
 
 /// The request's bearer token, or nothing.

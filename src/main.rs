@@ -2,6 +2,7 @@
 
 mod admin;
 mod app;
+mod auth;
 mod cli;
 mod config;
 mod http;

@@ -73,6 +73,7 @@ impl Dialect {
             Refusal::UnknownSubscription => (not_found, json!({ "kind": "subscription" })),
             Refusal::MissingScopes(scopes) => (forbidden, json!({ "required": scopes.join(" ") })),
             Refusal::Pinned(_) => (forbidden, json!({ "reason": "pinned" })),
+            Refusal::OtherWorkspace => (forbidden, json!({ "reason": "workspace" })),
             Refusal::Revoked => (forbidden, json!({ "reason": "revoked" })),
             Refusal::Exhausted { limit, max } => (exhausted, json!({ "limit": limit, "max": max })),
             Refusal::TooManyChallenges { max, retry_after } => {

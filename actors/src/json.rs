@@ -94,6 +94,16 @@ pub fn with_member(text: &str, key: &str, value: &str) -> String {
     [open, comma, &quote(key), ":", value, close].concat()
 }
 
+/// The object `text` without the members that `is_dropped` names.
+pub fn without_members(text: &str, is_dropped: impl Fn(&str) -> bool) -> String {
+    let kept = members(text)
+        .into_iter()
+        .flatten()
+        .filter(|(key, _)| !is_dropped(key))
+        .map(|(key, value)| format!("{}:{value}", quote(&key)));
+    format!("{{{}}}", kept.collect::<Vec<_>>().join(","))
+}
+
 struct Members<'a>(Vec<(String, &'a str)>);
 
 impl<'de> Deserialize<'de> for Members<'de> {

@@ -16,6 +16,8 @@ pub enum Refusal {
     MissingScopes(Vec<String>),
     #[error("{0}")]
     Pinned(String),
+    #[error("The server behind this endpoint belongs to another workspace than this login's.")]
+    OtherWorkspace,
     #[error("This login has been revoked; sign in again.")]
     Revoked,
     #[error("{0}")]

@@ -64,9 +64,13 @@ impl Shape {
             if self.shares_a_filter {
                 arguments["group"] = "all".into();
             }
-            connection
-                .json(&system.subscribe((key % self.workspaces) as usize, arguments, &format!("/ok/{copy}"), true))
-                .await;
+            if self.fan_out > 1 {
+                arguments["not"] = json!([copy.to_string()]);
+            }
+            let made =
+                connection.json(&system.subscribe((key % self.workspaces) as usize, arguments, "/ok", true)).await;
+            let id = made["result"]["id"].as_str().unwrap().into();
+            system.receiver.tally.copies.borrow_mut().extend((copy > 0).then_some((id, copy)));
         };
         // One first, so that the rest find its URL verified.
         system.each(1, &subscribe).await;

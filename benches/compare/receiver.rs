@@ -18,10 +18,11 @@ pub fn now_us() -> u64 {
     ORIGIN.elapsed().as_micros() as u64
 }
 
-/// A delivery is one event at the path `/ok/N`, where N tells apart the subscriptions that match one event.
 #[derive(Default)]
 pub struct Tally {
     pub fan_out: Cell<u64>,
+    /// Where several subscriptions match one event: which of them each id is.
+    pub copies: RefCell<rustc_hash::FxHashMap<Vec<u8>, u64>>,
     seen: RefCell<Vec<u64>>,
     pub delivered: Cell<u64>,
     pub repeats: Cell<u64>,
@@ -81,7 +82,7 @@ async fn serve(acceptor: tokio_rustls::TlsAcceptor, socket: TcpStream, tally: Rc
         } else if tally.is_down.get() {
             &b"HTTP/1.1 500 Down\r\ncontent-length: 0\r\n\r\n"[..]
         } else {
-            tally.count(number(&head[b"POST /ok/".len()..]), body);
+            tally.count(tally.copies.borrow().get(value("x-mcp-subscription-id")).map_or(0, |copy| *copy), body);
             if !tally.delay.get().is_zero() {
                 tokio::time::sleep(tally.delay.get()).await;
             }

@@ -18,7 +18,7 @@ pub async fn drain(report: &Report) {
     system.receiver.tally.fan_out.set(1);
     let (began, cpu) = (Instant::now(), system.cpu_seconds());
     let subscribe = async |index: usize, connection: &mut crate::wire::Connection| {
-        let (head, body) = system.subscribe(0, json!({ "key": format!("k{index}") }), "/ok/0", true);
+        let (head, body) = system.subscribe(0, json!({ "key": format!("k{index}") }), "/ok", true);
         connection
             .call(&head, body.replacen(r#""params":{"#, &format!(r#""params":{{"cursor":{cursor},"#), 1).as_bytes())
             .await;

@@ -132,7 +132,7 @@ pub async fn subscribing(report: &Report) {
                             .json(&system.subscribe(
                                 0,
                                 json!({ "key": format!("k{}", first + index) }),
-                                "/ok/0",
+                                "/ok",
                                 kind == Kind::Sdk,
                             ))
                             .await,

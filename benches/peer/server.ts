@@ -28,6 +28,7 @@ const send: WebhookSender = ({ url, headers, body }) =>
 
 const events = new EventsExtension({
   webhookSender: send,
+  webhookTtlMs: 3_600_000,
   trustedOrigins: [callbackOrigin],
   getPrincipal: () => "bench",
   maxSubscriptions: 10_000_000,
@@ -36,7 +37,7 @@ const events = new EventsExtension({
 });
 const kind = events.registerEvent("bench.event", {
   emitOnly: true,
-  inputSchema: z.object({ key: z.string().optional() }),
+  inputSchema: z.object({ key: z.string().optional(), not: z.array(z.string()).optional() }),
   payloadSchema: z.looseObject({ seq: z.number(), sent: z.number(), key: z.string(), text: z.string() }),
   match: (_context, event, filters) => filters.key === undefined || filters.key === event.data.key,
 });

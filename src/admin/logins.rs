@@ -152,7 +152,11 @@ async fn find(app: &App, operator: &Operator, id: &str) -> Result<Login, Problem
 
 pub async fn set_scopes(app: &App, operator: &Operator, id: &str, scopes: Vec<String>) -> Result<LoginView, Problem> {
     let scopes = checked_scopes(scopes)?;
-    find(app, operator, id).await?;
+    if find(app, operator, id).await?.subject.is_some() {
+        return Err(Problem::unprocessable(
+            "This login has the scopes of its latest token; change them at the issuer, or revoke it.",
+        ));
+    }
     app.router.change_login(id, move |login| Some(Login { scopes: scopes.clone(), ..login? })).await?;
     Ok(find(app, operator, id).await?.into())
 }
@@ -214,5 +218,26 @@ pub async fn change_login(
 #[delete("/api/logins/{id}")]
 pub async fn revoke_login(app: Data<App>, operator: Operator, id: Path<String>) -> Result<HttpResponse, Problem> {
     revoke(&app, &operator, &id).await?;
+    Ok(HttpResponse::NoContent().finish())
+}
+
+/// Revoke every login of an external issuer's subject, and refuse all its tokens issued until now
+#[utoipa::path(tag = "logins", params(LoginFilter), responses((status = 204)))]
+#[delete("/api/logins")]
+pub async fn revoke_subject(
+    app: Data<App>,
+    operator: Operator,
+    filter: Query<LoginFilter>,
+) -> Result<HttpResponse, Problem> {
+    let subject = filter.subject.as_deref().filter(|subject| !subject.is_empty());
+    let subject = subject
+        .ok_or_else(|| Problem::bad_request("Name a `subject` in the query, or one login as /api/logins/ID."))?;
+    let (workspace, directory) = (operator.narrow(filter.workspace.as_deref())?, app.router.directory());
+    directory.put(&crate::auth::Revocation::now(subject, workspace)).await?;
+    for login in directory.all::<Login>(&[format!("subject:{subject}")]).await? {
+        if !login.is_revoked() && workspace.is_none_or(|workspace| workspace == login.workspace) {
+            revoke(&app, &operator, &login.id).await?;
+        }
+    }
     Ok(HttpResponse::NoContent().finish())
 }

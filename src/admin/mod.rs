@@ -40,6 +40,7 @@ handlers![
     logins::list_logins,
     logins::change_login,
     logins::revoke_login,
+    logins::revoke_subject,
     keys::create_source_key,
     keys::list_source_keys,
     keys::delete_source_key,

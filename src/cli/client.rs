@@ -21,9 +21,7 @@ pub struct Client {
 
 impl Client {
     pub fn new(url: &str, key: &str, tls: rustls::ClientConfig) -> Result<Self> {
-        let url = CallbackUrl::parse(url, true).map_err(|fault| {
-            anyhow!("the router's address {url:?} {}", fault.replace("https://", "http:// or https://"))
-        })?;
+        let url = CallbackUrl::parse(url, true).map_err(|fault| anyhow!("the router's address {url:?} {fault}"))?;
         Ok(Self { line: Dialer::new(AddressGuard::open(), tls).line(&url), url, key: key.into() })
     }
 

@@ -38,6 +38,10 @@ impl Mistakes {
         self.0.push((path.into(), message.to_string()));
     }
 
+    pub fn check<T>(&mut self, path: &str, result: Result<T, String>) {
+        result.map(drop).unwrap_or_else(|message| self.add(path, message));
+    }
+
     pub fn require(&mut self, holds: bool, path: &str, message: &str) {
         if !holds {
             self.add(path, message);
@@ -99,6 +103,9 @@ fn parse(name: &str, text: &str, folder: &Path, overrides: &[(String, String, St
     let mut mistakes = Mistakes::default();
     let mut config: Config = read(tree.clone(), "", &mut mistakes).unwrap_or_default();
     config.catalog = catalog(&tree, folder, &mut mistakes);
+    config.sources = super::source::read_all(&tree, &mut mistakes);
+    config.endpoints = super::endpoint::read_all(&tree, &mut mistakes);
+    config.auth.check(&mut mistakes);
     let Config { server, storage, callbacks, .. } = &mut config;
     for path in [&mut server.tls_cert, &mut server.tls_key, &mut callbacks.ca_file]
         .into_iter()

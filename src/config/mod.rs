@@ -1,7 +1,10 @@
 //! The settings and their defaults. `docs/configuration.md` describes them for users.
 
+mod auth;
 mod check;
+mod endpoint;
 mod load;
+mod source;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -12,8 +15,12 @@ use ipnet::IpNet;
 use rookery_actors::catalog::Catalog;
 use rookery_actors::dialect::DialectSetting;
 use serde::Deserialize;
+use serde::de::IgnoredAny;
 
-pub use self::load::{DEFAULT_FILE, Origin, load};
+pub use self::auth::{Auth, Jwt, is_loopback};
+pub use self::endpoint::Endpoint;
+pub use self::load::{BUILT_IN, DEFAULT_FILE, Origin, load};
+pub use self::source::{Encoding, KeyForm, Names, Source};
 
 pub const DEFAULT_WORKSPACE: &str = "default";
 /// Stands for all workspaces where one would be named.
@@ -32,10 +39,17 @@ pub struct Config {
     pub leases: Leases,
     pub callbacks: Callbacks,
     pub limits: Limits,
-    /// Read one by one into `catalog`.
-    events: Vec<serde::de::IgnoredAny>,
+    pub auth: Auth,
+    // The tables of a list are read one by one, so that a mistake in one hides none in another.
+    events: Vec<IgnoredAny>,
+    #[serde(rename = "sources")]
+    source_tables: Vec<IgnoredAny>,
     #[serde(skip)]
     pub catalog: Catalog,
+    #[serde(skip)]
+    pub sources: Vec<Source>,
+    #[serde(skip)]
+    pub endpoints: Vec<Endpoint>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -105,6 +119,7 @@ impl Default for Storage {
 #[serde(default, deny_unknown_fields)]
 pub struct Mcp {
     pub dialect: DialectSetting,
+    endpoints: Vec<IgnoredAny>,
 }
 
 #[derive(Clone, Debug, Deserialize)]
@@ -200,6 +215,15 @@ impl Callbacks {
             pace: self.pace,
         }
     }
+}
+
+/// The value of an environment variable that holds a secret of `owner`.
+pub fn secret_from(variable: &str, owner: &str) -> anyhow::Result<String> {
+    let secret =
+        std::env::var(variable).ok().map(|secret| secret.trim().to_owned()).filter(|secret| !secret.is_empty());
+    secret.ok_or_else(|| {
+        anyhow::anyhow!("{owner} needs its secret in the environment variable {variable}, which is not set")
+    })
 }
 
 /// Whether `name` can be that of a workspace or an organization.

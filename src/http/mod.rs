@@ -1,6 +1,7 @@
 //! The listener, its limits, and the table of routes.
 
 pub mod body;
+pub mod page;
 pub mod problem;
 
 use std::net::{TcpListener, ToSocketAddrs};
@@ -58,6 +59,8 @@ pub fn serve(app: Data<App>, listener: TcpListener, connections: usize) -> Resul
             .configure(crate::ingest::routes)
             .configure(|routes| crate::mcp::routes(routes, &shared))
             .configure(crate::admin::routes)
+            .configure(|routes| crate::auth::routes(routes, &shared))
+            .service(page::asset)
             .default_service(web::to(unrouted))
     };
     let server = HttpServer::new(routes)

@@ -1,26 +1,32 @@
-//! `POST /ingest`: takes events from sources, whole or not at all.
+//! `POST /ingest` and `POST /ingest/{source}`: takes events from sources, whole or not at all.
 
 mod parse;
+mod provider;
 
 use std::fmt::Write;
 
-use actix_web::web::{Data, Payload, ServiceConfig};
+use actix_web::web::{Data, Path, Payload, ServiceConfig};
 use actix_web::{HttpRequest, HttpResponse, post};
 use rookery_actors::event::Event;
+use rookery_actors::json::excerpt;
 use rookery_actors::router::Topic;
+use rookery_actors::time::Moment;
 
 use self::parse::Intake;
+pub use self::provider::Provider;
+use self::provider::Taken;
 use crate::app::App;
-use crate::http::body;
+use crate::config::DEFAULT_WORKSPACE;
 use crate::http::problem::Problem;
+use crate::http::{JSON, body};
 use crate::keys::{Key, KeyKind, bearer};
 
 #[derive(utoipa::OpenApi)]
-#[openapi(paths(ingest))]
+#[openapi(paths(ingest, ingest_from_provider))]
 pub struct Api;
 
 pub fn routes(routes: &mut ServiceConfig) {
-    routes.service(ingest);
+    routes.service(ingest).service(ingest_from_provider);
 }
 
 /// Store events and route them to subscribers
@@ -28,7 +34,7 @@ pub fn routes(routes: &mut ServiceConfig) {
     tag = "ingest",
     security(("source" = [])),
     request_body(
-        description = "One event, an array of events, or one event on each line. gzip is accepted.",
+        description = "One event, an array of events, one event on each line, or CloudEvents 1.0. gzip is accepted.",
         content((parse::EventForm = "application/json"), (String = "application/x-ndjson")),
     ),
     responses((status = 202, description = "The events are on disk. `events` has each one's `eventId` and `status`, in request order.", body = Object)),
@@ -47,13 +53,75 @@ async fn ingest(app: Data<App>, request: HttpRequest, payload: Payload) -> Resul
             workspace: key.workspace.clone(),
             most: app.config.limits.ingest_events,
         };
-        let (events, _guard) = app.bodies.parse(body, move |bytes| intake.parse(&body::text(bytes)?)).await?;
-        store(&app, events).await
+        let attributes = parse::binary_cloud_event(request.headers());
+        let parse = move |bytes: &[u8]| match (attributes, body::text(bytes)?) {
+            (Some(attributes), text) => intake.parse_binary(&attributes, &text),
+            (None, text) => intake.parse(&text),
+        };
+        let (events, _guard) = app.bodies.parse(body, parse).await?;
+        Ok(HttpResponse::Accepted().content_type(JSON).body(store(&app, events).await?))
     };
     take.await.map_err(|problem| refused(&app, Some(&key.workspace), &format!("source key {}", key.name), problem))
 }
 
-async fn store(app: &App, events: Vec<Event>) -> Result<HttpResponse, Problem> {
+/// Take a provider's own webhook, as configured under `[[sources]]`
+#[utoipa::path(
+    tag = "ingest",
+    security(()),
+    request_body = Object,
+    responses((status = 200, description = "The event is on disk, or `ignored` names a type that the catalog lacks.", body = Object)),
+)]
+#[post("/ingest/{source}")]
+async fn ingest_from_provider(
+    app: Data<App>,
+    source: Path<String>,
+    request: HttpRequest,
+    payload: Payload,
+) -> Result<HttpResponse, Problem> {
+    let Some(provider) = app.providers.get(&*source) else {
+        return Err(refused(
+            &app,
+            None,
+            "an unknown source",
+            Problem::not_found(format!("There is no source {}; add it under [[sources]].", excerpt(&source))),
+        ));
+    };
+    let workspace = provider
+        .source
+        .workspace_field
+        .all()
+        .is_empty()
+        .then(|| provider.source.workspace.as_deref().unwrap_or(DEFAULT_WORKSPACE));
+    let who = || format!("source {source}");
+    let take = async {
+        provider.signature_items(request.headers()).map(drop)?;
+        let body = app.open_bodies.read(&request, payload, app.config.limits.ingest_bytes).await?;
+        let (provider, headers, catalog) = (provider.clone(), request.headers().clone(), app.router.catalog());
+        let (taken, _guard) =
+            app.open_bodies.parse(body, move |bytes| provider.take(&headers, bytes, &catalog, Moment::now())).await?;
+        match taken {
+            Taken::Event(event) => store(&app, vec![*event]).await,
+            Taken::Echo(answer) => Ok(answer),
+            Taken::Ignored(name) => {
+                app.ignored_events.get_or_create(&[("source", source.clone())]).inc();
+                app.router.notice(
+                    Topic::IgnoredType,
+                    workspace,
+                    &who(),
+                    &format!("{} is not in the catalog; add it under [[events]] to offer it.", excerpt(&name)),
+                );
+                Ok(serde_json::json!({ "events": [], "ignored": name }).to_string())
+            }
+        }
+    };
+    // Linear counts every status but 200 as a failure.
+    take.await
+        .map(|answer| HttpResponse::Ok().content_type(JSON).body(answer))
+        .map_err(|problem| refused(&app, workspace, &who(), problem))
+}
+
+/// Returns the answer's body.
+async fn store(app: &App, events: Vec<Event>) -> Result<String, Problem> {
     let stored = app.router.publish(events).await?;
     let mut answer = String::with_capacity(16 + 80 * stored.len());
     answer.push_str(r#"{"events":["#);
@@ -66,7 +134,7 @@ async fn store(app: &App, events: Vec<Event>) -> Result<HttpResponse, Problem> {
         );
     }
     answer.push_str("]}");
-    Ok(HttpResponse::Accepted().content_type(crate::http::JSON).body(answer))
+    Ok(answer)
 }
 
 /// Tells the operator of a refusal.

@@ -1,9 +1,13 @@
 //! Turns the text of an ingest request into checked events.
 
 use std::borrow::Cow;
+use std::collections::BTreeMap;
 use std::fmt;
 use std::sync::Arc;
 
+use actix_web::http::header::HeaderMap;
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
 use rookery_actors::catalog::{Catalog, EventType};
 use rookery_actors::event::{BadPayload, Event, EventId, Submission};
 use rookery_actors::json::{excerpt, shorten};
@@ -44,6 +48,33 @@ pub struct EventForm<'a> {
     /// Needed with a source key for all workspaces.
     #[schema(value_type = Option<String>)]
     workspace: Option<&'a RawValue>,
+    /// `1.0` makes this a CloudEvent, whose `source` and `id` together are its id.
+    #[schema(value_type = Option<String>)]
+    specversion: Option<&'a RawValue>,
+    #[schema(value_type = Option<String>)]
+    source: Option<&'a RawValue>,
+    /// A CloudEvent's timestamp.
+    #[schema(value_type = Option<String>)]
+    time: Option<&'a RawValue>,
+    /// A CloudEvent's JSON payload, in place of `data`.
+    #[schema(value_type = Option<String>)]
+    data_base64: Option<&'a RawValue>,
+}
+
+/// The attributes of a CloudEvent in binary mode, as the JSON of its structured form.
+pub fn binary_cloud_event(headers: &HeaderMap) -> Option<String> {
+    let is_structured =
+        || headers.get("content-type").is_some_and(|kind| kind.as_bytes().starts_with(b"application/cloudevents"));
+    headers.get("ce-specversion").filter(|_| !is_structured())?;
+    let attribute = |name| {
+        Some((
+            name,
+            percent_encoding::percent_decode(headers.get(format!("ce-{name}"))?.as_bytes()).decode_utf8_lossy(),
+        ))
+    };
+    let attributes: BTreeMap<_, _> =
+        ["specversion", "id", "source", "type", "time", "workspace"].into_iter().filter_map(attribute).collect();
+    serde_json::to_string(&attributes).ok()
 }
 
 /// The rules for one request.
@@ -76,9 +107,24 @@ impl Intake {
         })
     }
 
+    /// Takes a CloudEvent whose attributes came in headers, and whose body is its data.
+    pub fn parse_binary(&self, attributes: &str, body: &str) -> Result<Vec<Event>, Problem> {
+        let read = || {
+            Ok(EventForm {
+                data: Some(body).filter(|body| !body.trim().is_empty()).map(serde_json::from_str).transpose()?,
+                ..serde_json::from_str(attributes)?
+            })
+        };
+        let form = read().map_err(|error: serde_json::Error| {
+            Problem::bad_request(format!("The CloudEvent's data is not JSON: {error}."))
+        })?;
+        Ok(vec![self.event(form).map_err(|problem| about_event(0, problem))?])
+    }
+
     fn event(&self, form: EventForm) -> Result<Event, Problem> {
-        let name =
-            string("name", form.name.or(form.kind))?.ok_or_else(|| Problem::unprocessable("it has no `name`"))?;
+        let version = string("specversion", form.specversion)?;
+        let name = string("name", if version.is_some() { form.kind } else { form.name.or(form.kind) })?
+            .ok_or_else(|| Problem::unprocessable("it has no `name` or `type`"))?;
         let workspace = match (string("workspace", form.workspace)?, self.workspace.as_str()) {
             (None, ANY_WORKSPACE) => {
                 return Err(Problem::unprocessable("it names no `workspace`, which a key for all workspaces needs"));
@@ -101,14 +147,52 @@ impl Intake {
                 excerpt(&name)
             ))
         })?;
-        let id = id_text(form.event_id.or(form.id).map(RawValue::get))?.map(|id| EventId::given(&id));
-        let timestamp = string("timestamp", form.timestamp)?.map(|text| timestamp(&text)).transpose()?;
-        let data = form
-            .data
-            .ok_or_else(|| Problem::unprocessable("it has no `data`; give {} for an event without a payload"))?
-            .get();
+        let (id, time, data) = match version.as_deref() {
+            None => {
+                let data = form.data.ok_or_else(|| {
+                    Problem::unprocessable("it has no `data`; give {} for an event without a payload")
+                })?;
+                (
+                    id_text(form.event_id.or(form.id).map(RawValue::get))?,
+                    string("timestamp", form.timestamp)?,
+                    data.get().into(),
+                )
+            }
+            Some("1.0") => (Some(cloud_event_id(&form)?.into()), string("time", form.time)?, cloud_event_data(&form)?),
+            Some(other) => {
+                return Err(Problem::unprocessable(format!(
+                    "it is CloudEvents {}, and only 1.0 is understood",
+                    excerpt(other)
+                )));
+            }
+        };
+        let (id, timestamp, data) =
+            (id.map(|id| EventId::given(&id)), time.map(|text| timestamp(&text)).transpose()?, &data);
         checked(kind, Submission { workspace: &workspace, id, timestamp, data })
     }
+}
+
+/// An id is unique only within its source. The line break, which no URI has, makes sure that the pair is mapped.
+fn cloud_event_id(form: &EventForm) -> Result<String, Problem> {
+    let (source, id) =
+        (string("source", form.source)?.filter(|source| !source.is_empty()), id_text(form.id.map(RawValue::get))?);
+    source
+        .zip(id)
+        .map(|(source, id)| format!("{source}\n{id}"))
+        .ok_or_else(|| Problem::unprocessable("a CloudEvent needs `source` and `id`"))
+}
+
+fn cloud_event_data<'a>(form: &EventForm<'a>) -> Result<Cow<'a, str>, Problem> {
+    let Some(encoded) = string("data_base64", form.data_base64)? else {
+        return Ok(form.data.map_or("{}", RawValue::get).into());
+    };
+    let bytes =
+        BASE64_STANDARD.decode(&*encoded).map_err(|_| Problem::unprocessable("its `data_base64` is not base64"))?;
+    Ok(crate::http::body::text(&bytes)
+        .map_err(|_| Problem::unprocessable("its `data_base64` is not JSON text"))?
+        .trim()
+        .to_owned()
+        .into())
 }
 
 /// The errors of these helpers are clauses about one event; `about_event` makes them whole.

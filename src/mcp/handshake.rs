@@ -2,7 +2,6 @@
 
 use rookery_actors::dialect::EXTENSION;
 use rookery_actors::login::{Client, Login};
-use rookery_actors::refusal::Refusal;
 use serde_json::{Value, json};
 
 use super::rpc::{Call, SERVER_KEY, VERSIONS};
@@ -20,8 +19,8 @@ pub fn client(info: &Value) -> Option<Client> {
     Some(Client::new(info["title"].as_str().or(info["name"].as_str())?, info["icons"][0]["src"].as_str()))
 }
 
-pub async fn initialize(app: &App, login: &Login, call: &Call) -> Result<Value, Refusal> {
-    // These revisions name the client only here, and there is no session to keep it in.
+/// The `initialize` revisions name the client only once, and there is no session to keep that in.
+pub async fn remember_client(app: &App, login: &Login, call: &Call) {
     let client = client(&call.params["clientInfo"]);
     if client.is_some() && client != login.client && login.parent.is_none() {
         let _ = app
@@ -30,16 +29,56 @@ pub async fn initialize(app: &App, login: &Login, call: &Call) -> Result<Value, 
             .update(&login.id, |login: Option<Login>| Some(Login { client: client.clone(), ..login? }))
             .await;
     }
-    let version =
-        VERSIONS[1..].iter().find(|version| call.params["protocolVersion"] == **version).unwrap_or(&VERSIONS[1]);
-    Ok(
-        json!({ "protocolVersion": version, "capabilities": { "events": {}, "tools": {} }, "serverInfo": server_info(), "instructions": INSTRUCTIONS }),
-    )
 }
 
-pub fn discover(call: &Call) -> Value {
-    let changes = json!({ "listChanged": true });
-    let capabilities = json!({ "events": changes, "tools": changes, "extensions": { EXTENSION: changes } });
-    let result = json!({ "supportedVersions": VERSIONS, "capabilities": capabilities, "instructions": INSTRUCTIONS, "_meta": { SERVER_KEY: server_info() } });
-    call.cacheable(result, true)
+/// An upstream's description of itself, with events and their tools added, or else with no events at all.
+fn merge(theirs: Option<Value>, has_events: bool, is_stateless: bool) -> Value {
+    let mut result = theirs.filter(Value::is_object).unwrap_or_else(|| json!({}));
+    let object = |value: &Value| value.as_object().cloned().unwrap_or_default();
+    let (mut capabilities, mut extensions) =
+        (object(&result["capabilities"]), object(&result["capabilities"]["extensions"]));
+    capabilities.retain(|name, _| name != "events" && name != "extensions");
+    extensions.remove(EXTENSION);
+    if has_events {
+        // Only the stateless revision has a stream on which Rookery can tell of changes.
+        let ours = if is_stateless { json!({ "listChanged": true }) } else { json!({}) };
+        let tools =
+            capabilities.get("tools").map(object).unwrap_or_default().into_iter().chain(object(&ours)).collect();
+        capabilities.extend([("tools".into(), Value::Object(tools)), ("events".into(), ours.clone())]);
+        extensions.extend(is_stateless.then_some((EXTENSION.into(), ours)));
+        result["instructions"] =
+            result["instructions"].as_str().into_iter().chain([INSTRUCTIONS]).collect::<Vec<_>>().join("\n\n").into();
+    } else if result.get("capabilities").is_none() {
+        // The upstream is away. A client that then asks for its tools is told so.
+        capabilities.insert("tools".into(), json!({}));
+    }
+    capabilities.extend((!extensions.is_empty()).then(|| ("extensions".into(), extensions.into())));
+    result["capabilities"] = capabilities.into();
+    result
+}
+
+pub fn initialize(call: &Call, theirs: Option<Value>, has_events: bool) -> Value {
+    let mut result = merge(theirs, has_events, false);
+    let known = |version: &Value| VERSIONS[1..].iter().find(|known| version == **known);
+    result["protocolVersion"] =
+        json!(known(&result["protocolVersion"]).or(known(&call.params["protocolVersion"])).unwrap_or(&VERSIONS[1]));
+    if !result["serverInfo"].is_object() {
+        result["serverInfo"] = server_info();
+    }
+    result
+}
+
+pub fn discover(theirs: Option<Value>, has_events: bool) -> Value {
+    let merged = merge(theirs, has_events, true);
+    let info = [&merged["_meta"][SERVER_KEY], &merged["serverInfo"]]
+        .into_iter()
+        .find(|info| info.is_object())
+        .cloned()
+        .unwrap_or_else(server_info);
+    let mut result =
+        json!({ "supportedVersions": VERSIONS, "capabilities": merged["capabilities"], "_meta": { SERVER_KEY: info } });
+    if merged["instructions"].is_string() {
+        result["instructions"] = merged["instructions"].clone();
+    }
+    result
 }

@@ -37,6 +37,11 @@ impl Fault {
         Self::new(StatusCode::BAD_REQUEST, code, message)
     }
 
+    /// Makes a client of the `initialize` revisions begin a new session.
+    pub fn unknown_session() -> Self {
+        Self::new(StatusCode::NOT_FOUND, -32001, "This login has no such session here; initialize again.")
+    }
+
     pub fn message(&self, id: &Value) -> String {
         format!(r#"{{"jsonrpc":"2.0","id":{id},"error":{}}}"#, self.error)
     }

@@ -18,6 +18,7 @@ use serde_json::{Value, json};
 
 use super::params;
 use super::rpc::Call;
+use super::upstream::Link;
 use crate::app::App;
 
 /// The Events specification recommends this; proxies close idle connections from a minute on.
@@ -25,12 +26,17 @@ pub const HEARTBEAT: Duration = Duration::from_secs(30);
 const HEARTBEATS: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(55));
 const SUBSCRIPTION_KEY: &str = "io.modelcontextprotocol/subscriptionId";
 
-pub fn response(frames: impl Stream<Item = String> + 'static) -> HttpResponse {
-    HttpResponse::Ok()
+pub fn head() -> actix_web::HttpResponseBuilder {
+    let mut response = HttpResponse::Ok();
+    response
         .content_type("text/event-stream")
         .insert_header((header::CACHE_CONTROL, "no-cache, no-transform"))
-        .insert_header(("x-accel-buffering", "no"))
-        .streaming(frames.map(|frame| Ok::<_, Infallible>(Bytes::from(frame))))
+        .insert_header(("x-accel-buffering", "no"));
+    response
+}
+
+pub fn response(frames: impl Stream<Item = String> + 'static) -> HttpResponse {
+    head().streaming(frames.map(|frame| Ok::<_, Infallible>(Bytes::from(frame))))
 }
 
 /// Writes the messages of one request's stream.
@@ -43,10 +49,7 @@ pub struct Framer {
 impl Framer {
     pub fn new(call: &Call) -> Self {
         let meta = json!({ SUBSCRIPTION_KEY: call.id });
-        Self {
-            meta: format!(r#""_meta":{meta}"#),
-            last: format!("data: {}\n\n", call.answer(&json!({ "_meta": meta }).to_string())),
-        }
+        Self { meta: format!(r#""_meta":{meta}"#), last: frame(&call.answer(&json!({ "_meta": meta }).to_string())) }
     }
 
     pub fn notification(&self, method: &str, params: &Value) -> String {
@@ -111,8 +114,12 @@ impl Push {
 }
 
 /// In valid JSON a line break is only ever white space, and in SSE it would end the frame's line.
-pub fn one_line(json: &str) -> std::borrow::Cow<'_, str> {
+fn one_line(json: &str) -> std::borrow::Cow<'_, str> {
     if json.contains('\n') || json.contains('\r') { json.replace(['\n', '\r'], " ").into() } else { json.into() }
+}
+
+pub fn frame(message: &str) -> String {
+    ["data: ", &one_line(message), "\n\n"].concat()
 }
 
 pub async fn stream(app: &App, login: &Login, call: &Call) -> Result<HttpResponse, Refusal> {
@@ -137,7 +144,14 @@ pub async fn stream(app: &App, login: &Login, call: &Call) -> Result<HttpRespons
     })))
 }
 
-pub fn listen(app: &App, login: &Login, call: &Call) -> Result<HttpResponse, Refusal> {
+/// Tells of catalog changes, together with whatever the upstream has to tell.
+pub async fn listen(
+    app: &App,
+    login: &Login,
+    call: &Call,
+    text: &str,
+    link: Option<&Link<'_>>,
+) -> Result<HttpResponse, Refusal> {
     let seat = app.router.seat(login, None, String::new())?;
     let (framer, asked) = (Framer::new(call), &call.params["notifications"]);
     let offered = [
@@ -145,20 +159,30 @@ pub fn listen(app: &App, login: &Login, call: &Call) -> Result<HttpResponse, Ref
         ("toolsListChanged", "notifications/tools/list_changed"),
     ];
     let agreed: Vec<_> = offered.into_iter().filter(|(flag, _)| asked[flag] == true).collect();
-    let flags: serde_json::Map<_, _> = agreed.iter().map(|(flag, _)| (flag.to_string(), true.into())).collect();
+    let theirs = match link {
+        Some(link) => link.listen(call, text).await,
+        None => None,
+    };
+    let (mut flags, theirs) = theirs.unwrap_or_else(|| (Default::default(), stream::pending().boxed_local()));
+    flags.extend(agreed.iter().map(|(flag, _)| (flag.to_string(), true.into())));
     let first = framer.notification("notifications/subscriptions/acknowledged", &json!({ "notifications": flags }));
     let on_change: String = agreed.iter().map(|(_, method)| framer.notification(method, &json!({}))).collect();
 
-    let state = (seat, app.router.catalog_changes(), app.router.closing().clone(), on_change, framer.last);
+    let state = (seat, app.router.catalog_changes(), app.router.closing().clone(), on_change, framer.last, theirs);
     let rest = stream::unfold(Some(state), async |state| {
-        let (seat, mut changes, closing, on_change, last) = state?;
+        let (seat, mut changes, closing, on_change, last, mut theirs) = state?;
         let frames = tokio::select! {
             _ = changes.changed(), if !on_change.is_empty() => on_change.clone(),
+            message = theirs.next() => match message {
+                Some(message) => frame(&message),
+                // The client listens again, and so finds the upstream when it is back.
+                None => return Some((last, None)),
+            },
             () = tokio::time::sleep(HEARTBEAT) => ": keep-alive\n\n".into(),
             () = seat.revoked() => return Some((last, None)),
             () = closing.cancelled() => return Some((last, None)),
         };
-        Some((frames, Some((seat, changes, closing, on_change, last))))
+        Some((frames, Some((seat, changes, closing, on_change, last, theirs))))
     });
     Ok(response(stream::iter([first]).chain(rest)))
 }

@@ -70,7 +70,19 @@ pub fn list(app: &App, login: &Login) -> Vec<Value> {
         let argument = json!({ &tool.argument: { "type": "string", "description": format!("The value at {} in the event's data.", tool.field) } });
         tools.push(describe(&tool.name, &format!("Get {}", kind.name), &description, argument, &[&tool.argument]));
     }
+    if app.config.auth.signs_in() {
+        // ChatGPT has been seen to ask only for the scopes that tools name, and reads them in either place.
+        for (index, tool) in tools.iter_mut().enumerate() {
+            let scopes = if index == 0 { crate::auth::scopes(app) } else { Vec::new() };
+            tool["securitySchemes"] = json!([{ "type": "oauth2", "scopes": scopes }]);
+            tool["_meta"] = json!({ "securitySchemes": tool["securitySchemes"] });
+        }
+    }
     tools
+}
+
+pub fn is_own(catalog: &Catalog, name: &str) -> bool {
+    OWN_TOOLS.contains(&name) || fetch_tools(catalog).any(|(_, tool)| tool.name == name)
 }
 
 /// A refusal of the arguments is a tool error, which the model gets to see and can act on.

@@ -21,6 +21,8 @@ use super::{AddressGuard, CallbackUrl, Failure};
 
 /// The head start that each address gets over the next (RFC 8305).
 const STAGGER: Duration = Duration::from_millis(250);
+/// Bounds connecting even for a caller that would wait for an answer for ever.
+const DIAL_TIMEOUT: Duration = Duration::from_secs(20);
 /// Callers set their own deadline, which also covers the body. awc's must only be longer.
 const NO_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 
@@ -63,7 +65,8 @@ impl Dialer {
         let connect = actix_service::fn_service(move |info: ConnectInfo<Uri>| {
             let (dialer, origin, outcome) = (dialer.clone(), origin.clone(), outcome.clone());
             Box::pin(async move {
-                let stream = dialer.dial(&origin).await;
+                let stream =
+                    tokio::time::timeout(DIAL_TIMEOUT, dialer.dial(&origin)).await.unwrap_or(Err(Failure::Timeout));
                 outcome.set(Some(stream.as_ref().map(drop).map_err(|failure| *failure)));
                 let stream = stream.map_err(|failure| ConnectError::Io(io::Error::other(failure)))?;
                 Ok(Connection::new(info.request().clone(), FinalAnswers::new(stream)))

@@ -23,7 +23,7 @@ pub use self::address::{AddressGuard, is_public};
 pub use self::dial::{Dialer, Line, tls_config};
 pub use self::failure::Failure;
 pub use self::secret::{SigningSecret, decode_secret, hmac};
-pub(crate) use self::sockets::{Sockets, Standing};
+pub(crate) use self::sockets::{Sockets, Standing, in_turn};
 pub use self::url::CallbackUrl;
 use crate::subscription::SubscriptionId;
 use crate::time::Moment;

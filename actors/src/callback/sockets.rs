@@ -1,6 +1,13 @@
 //! Shares out sockets and body memory, so that callbacks that hang cannot take them all.
 
+use std::sync::Arc;
+use std::time::Duration;
+
 use tokio::sync::{Semaphore, SemaphorePermit};
+
+/// Attempts that one thread has begun within the last `YOUNG_FOR`. That is some 25,000 a second to slow callbacks.
+const YOUNG_ATTEMPTS: usize = 64;
+const YOUNG_FOR: Duration = Duration::from_millis(2);
 
 /// Bodies up to this size are covered by the socket itself.
 const SMALL_BODY: usize = 16 * 1024;
@@ -48,6 +55,24 @@ impl Sockets {
     pub async fn body(&self, standing: Standing, bytes: usize) -> Option<SemaphorePermit<'_>> {
         self.bodies[standing as usize].acquire_many(weight(bytes)).await.ok()
     }
+}
+
+/// Runs an attempt once few others on this thread have only just begun.
+///
+/// When it is the router that is the limit, every window would otherwise fill, and thousands of connections with cold
+/// buffers would do the work that a few dozen warm ones do in half the time. A slow callback soon makes way.
+pub async fn in_turn<F: Future>(attempt: impl FnOnce() -> F) -> F::Output {
+    thread_local! {
+        static YOUNG: Arc<Semaphore> = Arc::new(Semaphore::new(YOUNG_ATTEMPTS));
+    }
+    let turn = YOUNG.with(Arc::clone).acquire_owned().await;
+    // Boxed only now, so that an attempt that waits is small.
+    let mut attempt = Box::pin(attempt());
+    if let Ok(outcome) = tokio::time::timeout(YOUNG_FOR, &mut attempt).await {
+        return outcome;
+    }
+    drop(turn);
+    attempt.await
 }
 
 fn weight(bytes: usize) -> u32 {

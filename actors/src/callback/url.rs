@@ -21,7 +21,7 @@ impl CallbackUrl {
         let url = Url::parse(text)
             .map_err(|error| format!("is not an absolute URL ({error}); give one like https://example.com/hooks"))?;
         if url.scheme() != "https" && !(allow_http && url.scheme() == "http") {
-            Err("must begin with https://".into())
+            Err(if allow_http { "must begin with https:// or http://" } else { "must begin with https://" }.into())
         } else if !url.username().is_empty() || url.password().is_some() {
             Err("must not hold a user name or password".into())
         } else if url.fragment().is_some() {

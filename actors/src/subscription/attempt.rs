@@ -8,7 +8,7 @@ use std::time::Instant;
 use super::actor::Live;
 use super::machine::{Found, Order, Outcome};
 use super::{Attempt, Kind, Status};
-use crate::callback::{Failure, Post, hmac};
+use crate::callback::{Failure, Post, hmac, in_turn};
 use crate::cursor::Position;
 use crate::event::Event;
 use crate::history::{Entry, Verdict};
@@ -57,8 +57,7 @@ pub async fn search(sender: Rc<Sender>, after: Position, through: Position, limi
 
 pub async fn send(sender: Rc<Sender>, order: Order) -> Done {
     let _socket = sender.shared.callbacks.sockets.socket(order.standing).await;
-    // Boxed only now, so that an attempt that waits for a socket is small.
-    let (outcome, entry) = match Box::pin(sender.send(order)).await {
+    let (outcome, entry) = match in_turn(|| sender.send(order)).await {
         Ok((outcome, entry)) => (outcome, Some(entry)),
         Err(Unsent::Skipped) => (Outcome::Skipped, None),
         Err(Unsent::Postponed) => (Outcome::Postponed, None),

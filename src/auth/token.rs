@@ -1,0 +1,130 @@
+//! The token and revocation addresses, and OAuth's form of errors.
+
+use actix_web::http::{StatusCode, header};
+use actix_web::web::{Data, Payload};
+use actix_web::{HttpRequest, HttpResponse, ResponseError, options, post};
+use base64::Engine;
+use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use rookery_actors::store::StoreError;
+use rookery_actors::time::Moment;
+use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
+
+use super::metadata::resource_path;
+use super::sessions::{self, ACCESS_PREFIX, Code, REFRESH_PREFIX, Session};
+use crate::app::App;
+use crate::http::page::{Form, with_retry_after};
+use crate::http::problem::Problem;
+
+#[derive(Debug, thiserror::Error)]
+#[error("{description}")]
+pub struct OAuthError {
+    status: StatusCode,
+    error: &'static str,
+    description: String,
+}
+
+impl OAuthError {
+    pub fn new(error: &'static str, description: &str) -> Self {
+        Self { status: StatusCode::BAD_REQUEST, error, description: description.into() }
+    }
+}
+
+impl From<Problem> for OAuthError {
+    fn from(problem: Problem) -> Self {
+        let error = if matches!(problem.status, 429 | 503) { "temporarily_unavailable" } else { "invalid_request" };
+        Self { status: problem.status_code(), error, description: problem.detail }
+    }
+}
+
+impl From<StoreError> for OAuthError {
+    fn from(error: StoreError) -> Self {
+        Problem::from(error).into()
+    }
+}
+
+impl ResponseError for OAuthError {
+    fn error_response(&self) -> HttpResponse {
+        with_retry_after(answer(self.status, &json!({ "error": self.error, "error_description": self.description })))
+    }
+}
+
+/// These addresses take no cookie, so any page may call them.
+pub fn answer(status: StatusCode, body: &Value) -> HttpResponse {
+    HttpResponse::build(status)
+        .insert_header((header::CACHE_CONTROL, "no-store"))
+        .insert_header((header::ACCESS_CONTROL_ALLOW_ORIGIN, "*"))
+        .json(body)
+}
+
+#[options("/{area:oauth|\\.well-known}/{rest:.*}")]
+pub async fn preflight() -> HttpResponse {
+    HttpResponse::NoContent()
+        .insert_header((header::ACCESS_CONTROL_ALLOW_ORIGIN, "*"))
+        .insert_header((header::ACCESS_CONTROL_ALLOW_HEADERS, "*"))
+        .finish()
+}
+
+fn require(holds: bool, error: &'static str, description: &str) -> Result<(), OAuthError> {
+    if holds { Ok(()) } else { Err(OAuthError::new(error, description)) }
+}
+
+fn require_same_request(app: &App, form: &Form, client_id: &str, resource: &str) -> Result<(), OAuthError> {
+    require(
+        form.get("client_id") == client_id,
+        "invalid_grant",
+        "client_id is missing, or is not that of the client that signed in.",
+    )?;
+    let is_within = resource_path(app, form.get("resource"))
+        .is_some_and(|asked| asked.is_empty() || resource.is_empty() || asked == resource);
+    require(is_within, "invalid_target", "resource is not the one that was authorized.")
+}
+
+#[post("/oauth/token")]
+pub async fn exchange(app: Data<App>, request: HttpRequest, payload: Payload) -> Result<HttpResponse, OAuthError> {
+    let form = Form::read(&app, &request, payload).await?;
+    let spent = || OAuthError::new("invalid_grant", "It is wrong, expired, revoked or already used; sign in again.");
+    let tokens = match form.get("grant_type") {
+        "authorization_code" => {
+            let code = app
+                .sealer
+                .redeem::<Code>("code", form.get("code"))
+                .filter(|code| Moment::now() < code.expires_at)
+                .ok_or_else(spent)?;
+            require_same_request(&app, &form, &code.client_id, &code.resource)?;
+            let is_same_uri = form
+                .all("redirect_uri")
+                .all(|uri| url::Url::parse(uri).is_ok_and(|uri| uri.as_str() == code.redirect_uri));
+            require(is_same_uri, "invalid_grant", "redirect_uri is not the one of the authorization request.")?;
+            let challenge = BASE64_URL_SAFE_NO_PAD.encode(Sha256::digest(form.get("code_verifier")));
+            require(challenge == code.challenge, "invalid_grant", "code_verifier does not match the code_challenge.")?;
+            Session::begin(&app, code).await?
+        }
+        "refresh_token" => {
+            let (token, session) =
+                sessions::open(&app, REFRESH_PREFIX, form.get("refresh_token")).await?.ok_or_else(spent)?;
+            require_same_request(&app, &form, &session.client_id, &session.resource)?;
+            Session::refresh(&app, &token).await?
+        }
+        _ => {
+            return Err(OAuthError::new(
+                "unsupported_grant_type",
+                "Send a form with the grant_type authorization_code or refresh_token.",
+            ));
+        }
+    };
+    Ok(answer(StatusCode::OK, &tokens.ok_or_else(spent)?))
+}
+
+/// RFC 7009. An unknown token is no error.
+#[post("/oauth/revoke")]
+pub async fn revoke(app: Data<App>, request: HttpRequest, payload: Payload) -> Result<HttpResponse, OAuthError> {
+    let form = Form::read(&app, &request, payload).await?;
+    require(!form.get("token").is_empty(), "invalid_request", "Send a form with the token to revoke.")?;
+    if let Some((_, session)) = sessions::open(&app, REFRESH_PREFIX, form.get("token")).await? {
+        session.sign_out(&app).await?;
+    } else if let Some((token, _)) = sessions::open(&app, ACCESS_PREFIX, form.get("token")).await? {
+        Session::revoke_access(&app, &token).await?;
+    }
+    Ok(answer(StatusCode::OK, &json!({})))
+}

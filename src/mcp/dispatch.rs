@@ -1,0 +1,192 @@
+//! Decides who answers each message: Rookery, the upstream, or both together.
+
+use actix_web::http::StatusCode;
+use actix_web::web::Data;
+use actix_web::{HttpRequest, HttpResponse};
+use rookery_actors::json;
+use rookery_actors::login::Login;
+use rookery_actors::refusal::Refusal;
+use serde_json::{Value, json};
+
+use super::rpc::{Call, Fault};
+use super::upstream::{Link, SESSION_HEADER};
+use super::{Station, events, handshake, json_response, sse, suggest, tools};
+use crate::app::App;
+
+/// One HTTP request, with all that is known of who sent it.
+pub struct Exchange<'a> {
+    app: &'a Data<App>,
+    request: &'a HttpRequest,
+    /// The login, where the endpoint serves events.
+    reader: Option<&'a Login>,
+    /// Where there is an upstream: the way to it, or why this login may not take it.
+    link: Option<Result<Link<'a>, Refusal>>,
+    has_login: bool,
+}
+
+impl<'a> Exchange<'a> {
+    pub(super) fn new(
+        app: &'a Data<App>,
+        station: &'a Station,
+        request: &'a HttpRequest,
+        login: Option<&'a Login>,
+    ) -> Self {
+        let site = &station.site;
+        let link = site
+            .upstream
+            .as_ref()
+            .zip(station.line.as_ref())
+            .map(|(upstream, line)| Link::new(app, &site.endpoint, upstream, line, request, login));
+        Self { app, request, reader: login.filter(|_| site.endpoint.events), link, has_login: login.is_some() }
+    }
+
+    fn open_link(&self) -> Option<&Link<'a>> {
+        self.link.as_ref()?.as_ref().ok()
+    }
+
+    /// A GET or DELETE within one of the upstream's sessions.
+    pub async fn pass_bodiless(&self) -> HttpResponse {
+        let passed = match self.open_link() {
+            Some(link) => link.pass_bodiless().await,
+            None => Err(Fault::unknown_session()),
+        };
+        passed.unwrap_or_else(|fault| {
+            json_response(
+                if fault.status.is_success() { StatusCode::BAD_GATEWAY } else { fault.status },
+                fault.message(&Value::Null),
+            )
+        })
+    }
+
+    /// `text` is the message as the client wrote it.
+    pub async fn respond(&self, message: Value, text: &str, is_batched: bool) -> HttpResponse {
+        let fail = |id: &Value, fault: Fault| json_response(fault.status, fault.message(id));
+        let call = match Call::new(message, self.request, self.app.config.mcp.dialect) {
+            Ok(call) => call,
+            Err((id, fault)) => return fail(&id, fault),
+        };
+        if call.id.is_null() {
+            if let Some(link) = self.open_link() {
+                link.notify(&call, text).await;
+            }
+            return HttpResponse::Accepted().finish();
+        }
+        self.answer(&call, text, is_batched).await.unwrap_or_else(|fault| fail(&call.id, fault))
+    }
+
+    async fn answer(&self, call: &Call, text: &str, is_batched: bool) -> Result<HttpResponse, Fault> {
+        let app = self.app;
+        let result = match (call.method.as_str(), self.reader, call.is_stateless) {
+            ("initialize", _, false) => return self.initialize(call, text).await,
+            ("server/discover", ..) => Ok(self.discover(call).await),
+            ("ping", _, false) => Ok("{}".into()),
+            ("initialize" | "ping", _, true) => return Err(call.unknown_method()),
+            ("tools/list", Some(login), _) => Ok(self.list_tools(login, call, text).await?),
+            ("tools/call", Some(login), _) if self.is_own_tool(call).await => tools::call(app, login, call).await,
+            ("events/list", Some(login), _) => events::list(app, login, call).map(|result| result.to_string()),
+            ("events/subscribe", Some(login), _) => {
+                events::subscribe(app, login, call).await.map(|result| result.to_string())
+            }
+            ("events/unsubscribe", Some(login), _) => {
+                events::unsubscribe(app, login, call).await.map(|result| result.to_string())
+            }
+            ("events/poll", Some(login), _) => events::poll(app, login, call).await,
+            ("events/stream", Some(_), _) if is_batched => {
+                Err(Refusal::Invalid("A stream cannot be part of a batch; send it by itself.".into()))
+            }
+            ("events/stream", Some(login), _) => {
+                return sse::stream(app, login, call).await.map_err(|refusal| call.refuse(&refusal));
+            }
+            ("subscriptions/listen", Some(login), true) => {
+                return sse::listen(app, login, call, text, self.open_link())
+                    .await
+                    .map_err(|refusal| call.refuse(&refusal));
+            }
+            (method, ..) if method.starts_with("events/") => return Err(call.unknown_method()),
+            _ => return self.pass(call, text, is_batched).await,
+        };
+        Ok(json_response(StatusCode::OK, call.answer(&result.map_err(|refusal| call.refuse(&refusal))?)))
+    }
+
+    async fn pass(&self, call: &Call, text: &str, is_batched: bool) -> Result<HttpResponse, Fault> {
+        let link = self
+            .link
+            .as_ref()
+            .ok_or_else(|| call.unknown_method())?
+            .as_ref()
+            .map_err(|refusal| call.refuse(refusal))?;
+        let mut reply = link.send(call, text).await?;
+        if let Some(addition) = self.reader.and_then(|login| suggest::after(self.app, login, call)) {
+            reply = reply.change_result(addition);
+        }
+        if is_batched {
+            Ok(json_response(StatusCode::OK, call.answer(&reply.result().await?)))
+        } else {
+            reply.relay().await
+        }
+    }
+
+    async fn initialize(&self, call: &Call, text: &str) -> Result<HttpResponse, Fault> {
+        if let Some(login) = self.reader {
+            handshake::remember_client(self.app, login, call).await;
+        }
+        let (theirs, session) = match self.open_link() {
+            Some(link) => self.optional(link.initialize(text).await)?.unzip(),
+            None => (None, None),
+        };
+        let mut response = json_response(
+            StatusCode::OK,
+            call.answer(&handshake::initialize(call, theirs, self.reader.is_some()).to_string()),
+        );
+        if let Some(session) = session.flatten() {
+            response.headers_mut().insert(SESSION_HEADER, session);
+        }
+        Ok(response)
+    }
+
+    /// Where there are events to serve, they go on without the upstream's part.
+    fn optional<T>(&self, outcome: Result<T, Fault>) -> Result<Option<T>, Fault> {
+        if self.reader.is_some() { Ok(outcome.ok()) } else { outcome.map(Some) }
+    }
+
+    async fn discover(&self, call: &Call) -> String {
+        let theirs = match self.open_link() {
+            Some(link) => link.profile().await.ok().map(|profile| profile.description.clone()),
+            None => None,
+        };
+        call.cacheable(handshake::discover(theirs, self.reader.is_some()), self.has_login).to_string()
+    }
+
+    /// The upstream's tools as it wrote them, and on its last page those of ours whose names it has left free.
+    async fn list_tools(&self, login: &Login, call: &Call, text: &str) -> Result<String, Fault> {
+        let mut ours = tools::list(self.app, login);
+        let theirs = match self.open_link() {
+            Some(link) => async { link.send(call, text).await?.result().await }.await.map(|page| Some((link, page))),
+            None => Ok(None),
+        };
+        let (link, page) = match theirs {
+            Ok(Some(theirs)) => theirs,
+            Err(fault) if fault.error["code"] != -32601 => return Err(fault),
+            _ => return Ok(call.cacheable(json!({ "tools": ours }), true).to_string()),
+        };
+        let is_last = json::member(&page, "nextCursor").is_none_or(|cursor| cursor == "null");
+        let listed = json::member(&page, "tools").and_then(json::items).unwrap_or_default();
+        let taken = match (is_last, call.params["cursor"].is_null()) {
+            (false, _) => return Ok(page),
+            (true, true) => link.note_tools(&listed),
+            (true, false) => link.tool_names().await,
+        };
+        ours.retain(|tool| !taken.iter().any(|name| tool["name"] == **name));
+        let all: Vec<_> = listed.iter().map(|tool| tool.to_string()).chain(ours.iter().map(Value::to_string)).collect();
+        let page = json::with_member(&page, "tools", &format!("[{}]", all.join(",")));
+        Ok(if call.is_stateless { json::with_member(&page, "cacheScope", r#""private""#) } else { page })
+    }
+
+    async fn is_own_tool(&self, call: &Call) -> bool {
+        let name = call.params["name"].as_str().unwrap_or_default();
+        match (&self.link, tools::is_own(&self.app.router.catalog(), name)) {
+            (Some(Ok(link)), true) => !link.tool_names().await.iter().any(|taken| taken == name),
+            (link, is_own) => is_own || link.is_none(),
+        }
+    }
+}

@@ -1,0 +1,165 @@
+//! An upstream's response, as JSON or as a stream, on its way to the client.
+
+use actix_web::HttpResponse;
+use actix_web::http::{StatusCode, header};
+use futures_util::stream::{self, LocalBoxStream};
+use futures_util::{StreamExt, TryStreamExt};
+use rookery_actors::json;
+use serde_json::Value;
+use tokio_util::sync::CancellationToken;
+
+use super::bridge::Pending;
+use super::frames::{Frame, Splitter};
+use super::{SESSION_HEADER, unavailable};
+use crate::mcp::rpc::Fault;
+use crate::mcp::sse;
+
+/// The most of one message that is held, where it has to be read to be passed on.
+const MESSAGE_BYTES: usize = 64 * 1024 * 1024;
+
+type Change = Box<dyn Fn(&str) -> Option<String>>;
+
+/// What happens to each message. With nothing to do, the bytes are passed on unread.
+#[derive(Default)]
+struct Editor {
+    pending: Option<Pending>,
+    id: Option<String>,
+    changes: Vec<Change>,
+}
+
+impl Editor {
+    /// Returns `None` for a message that the client is not to see.
+    fn edit(&mut self, mut message: String) -> Option<String> {
+        let Some(members) = json::members(&message) else { return Some(message) };
+        let has = |name| members.iter().any(|(key, _)| key == name);
+        if has("method") {
+            let declining = self.pending.as_ref().filter(|_| has("id")).inspect(|pending| pending.decline(&message));
+            return declining.is_none().then_some(message);
+        }
+        self.pending.iter_mut().for_each(Pending::answered);
+        for change in &self.changes {
+            if let Some(result) =
+                json::member(&message, "result").filter(|result| result.starts_with('{')).and_then(change)
+            {
+                message = json::with_member(&message, "result", &result);
+            }
+        }
+        Some(self.id.as_ref().map_or_else(|| message.clone(), |id| json::with_member(&message, "id", id)))
+    }
+}
+
+pub struct Reply {
+    response: awc::ClientResponse,
+    editor: Editor,
+    closing: CancellationToken,
+}
+
+impl Reply {
+    pub(super) fn new(response: awc::ClientResponse) -> Self {
+        Self { response, editor: Editor::default(), closing: CancellationToken::new() }
+    }
+
+    pub(super) fn status(&self) -> StatusCode {
+        self.response.status()
+    }
+
+    pub(super) fn session(&self) -> Option<String> {
+        Some(self.response.headers().get(SESSION_HEADER)?.to_str().ok()?.into())
+    }
+
+    pub(super) fn bridged(mut self, pending: Pending) -> Self {
+        self.editor.pending = Some(pending);
+        self
+    }
+
+    pub(super) fn answering(mut self, id: &Value) -> Self {
+        self.editor.id = Some(id.to_string());
+        self
+    }
+
+    /// Ends a stream that would otherwise hold up a shutdown.
+    pub(super) fn until(self, closing: CancellationToken) -> Self {
+        Self { closing, ..self }
+    }
+
+    /// `change` gets the text of the result, and returns another or `None`.
+    pub fn change_result(mut self, change: impl Fn(&str) -> Option<String> + 'static) -> Self {
+        self.editor.changes.push(Box::new(change));
+        self
+    }
+
+    fn is(&self, kind: &str) -> bool {
+        self.response
+            .headers()
+            .get(header::CONTENT_TYPE)
+            .is_some_and(|given| given.as_bytes().starts_with(kind.as_bytes()))
+    }
+
+    fn not_mcp(&self) -> Fault {
+        unavailable(&format!("answered with status {} and no MCP message", self.status().as_u16()))
+    }
+
+    fn frames(self) -> LocalBoxStream<'static, Frame> {
+        let (mut editor, mut splitter) = (self.editor, Splitter::default());
+        let chunks = self.response.take_while(|chunk| std::future::ready(chunk.is_ok()));
+        let split = chunks.scan((), move |(), chunk| {
+            std::future::ready(chunk.ok().and_then(|chunk| splitter.push(&chunk, MESSAGE_BYTES)))
+        });
+        split
+            .flat_map(stream::iter)
+            .map(move |frame| Frame { data: frame.data.and_then(|data| editor.edit(data)), ..frame })
+            .boxed_local()
+    }
+
+    pub(super) async fn messages(mut self) -> Result<LocalBoxStream<'static, String>, Fault> {
+        if self.is("text/event-stream") {
+            return Ok(self
+                .frames()
+                .filter_map(|frame| std::future::ready(frame.data.filter(|data| !data.is_empty())))
+                .boxed_local());
+        }
+        let body =
+            self.response.body().limit(MESSAGE_BYTES).await.ok().and_then(|body| String::from_utf8(body.into()).ok());
+        let message = body.filter(|_| self.is("application/json")).ok_or_else(|| self.not_mcp())?;
+        Ok(stream::iter(self.editor.edit(message)).boxed_local())
+    }
+
+    /// Waits for the answer, and returns the text of its result without `resultType`, or its error.
+    pub async fn result(self) -> Result<String, Fault> {
+        let (status, not_mcp) = (self.status(), self.not_mcp());
+        let mut messages = self.messages().await?;
+        while let Some(message) = messages.next().await {
+            if let Some(result) = json::member(&message, "result") {
+                // Read to its end, the connection can be used again.
+                actix_web::rt::spawn(tokio::time::timeout(super::PATIENCE, messages.count()));
+                return Ok(json::without_members(result, |key| key == "resultType"));
+            } else if let Some(error) = json::member(&message, "error")
+                .and_then(|error| serde_json::from_str::<Value>(error).ok())
+                .filter(Value::is_object)
+            {
+                return Err(Fault { status, error });
+            }
+        }
+        Err(not_mcp)
+    }
+
+    pub async fn relay(self) -> Result<HttpResponse, Fault> {
+        let (status, is_stream) = (self.status(), self.is("text/event-stream"));
+        let is_edited = self.editor.pending.is_some() || !self.editor.changes.is_empty();
+        if is_edited && is_stream {
+            return Ok(sse::response(self.frames().map(Frame::into_text)));
+        } else if is_edited {
+            return Ok(crate::mcp::json_response(status, self.messages().await?.next().await.unwrap_or_default()));
+        } else if !is_stream && !self.is("application/json") {
+            // A session's own statuses need no body.
+            return if status.is_success() || matches!(status.as_u16(), 404 | 405) {
+                Ok(HttpResponse::new(status))
+            } else {
+                Err(self.not_mcp())
+            };
+        }
+        let mut response =
+            if is_stream { sse::head() } else { HttpResponse::build(status).content_type(crate::http::JSON).take() };
+        Ok(response.streaming(self.response.map_err(std::io::Error::other).take_until(self.closing.cancelled_owned())))
+    }
+}
