@@ -49,6 +49,7 @@ pub struct App {
     pub providers: HashMap<String, Arc<Provider>>,
     pub sites: Vec<Arc<Site>>,
     pub metrics: Registry,
+    pub dashboard: crate::dashboard::Memory,
     pub refused_ingests: Counters,
     pub ignored_events: Family<[(&'static str, String); 1], Counter>,
 }
@@ -60,6 +61,10 @@ pub struct Running {
 }
 
 impl App {
+    pub fn mcp_url(&self) -> String {
+        [&self.public_url, self.config.mcp_path()].concat()
+    }
+
     /// Reads the configuration again and puts its catalog in force. Returns whether that has changed.
     pub async fn reload(&self) -> Result<bool> {
         let origin = self.origin.clone();
@@ -124,6 +129,7 @@ pub async fn start(config: Config, origin: Origin, admin_key: Option<String>) ->
         open_bodies: Bodies::new(&config.limits),
         sealer: store.sealer.clone(),
         auth: Authority::default(),
+        dashboard: Default::default(),
         providers,
         sites,
         ignored_events,
@@ -137,6 +143,7 @@ pub async fn start(config: Config, origin: Origin, admin_key: Option<String>) ->
         refused_ingests,
     }));
     actix_web::rt::spawn(crate::auth::sweep(app.clone()));
+    actix_web::rt::spawn(crate::dashboard::sample(app.clone()));
     let server = http::serve(app.clone(), listener, connections)?;
     let handle = server.handle();
     actix_web::rt::spawn(server);

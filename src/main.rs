@@ -5,6 +5,7 @@ mod app;
 mod auth;
 mod cli;
 mod config;
+mod dashboard;
 mod http;
 mod ingest;
 mod keys;

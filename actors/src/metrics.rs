@@ -1,5 +1,8 @@
 //! The counters of the routing core. No label takes a value from a client or a source.
 
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::time::Duration;
+
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::metrics::gauge::Gauge;
@@ -7,6 +10,7 @@ use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
 use crate::history::Verdict;
+use crate::time::millis;
 
 /// Counters that differ in one label.
 pub type Counters = Family<[(&'static str, &'static str); 1], Counter>;
@@ -16,7 +20,9 @@ pub struct Metrics {
     pub duplicates: Counter,
     pub too_large: Counter,
     deliveries: [Counter; Verdict::ALL.len()],
-    pub delivery_seconds: Histogram,
+    delivery_seconds: Histogram,
+    /// The sum and the greatest of the latencies since they were last taken, in milliseconds.
+    latency_ms: [AtomicU64; 2],
     pub subscriptions: Gauge,
     pub streams: Gauge,
     pub backlog: Gauge,
@@ -36,6 +42,7 @@ impl Metrics {
             too_large,
             deliveries: Verdict::ALL.map(|verdict| deliveries.get_or_create_owned(&[("outcome", verdict.name())])),
             delivery_seconds: Histogram::new(exponential_buckets(0.001, 4.0, 13)),
+            latency_ms: Default::default(),
             subscriptions: Gauge::default(),
             streams: Gauge::default(),
             backlog: Gauge::default(),
@@ -65,6 +72,16 @@ impl Metrics {
 
     pub fn count(&self, verdict: Verdict, events: u64) {
         self.deliveries[verdict as usize].inc_by(events);
+    }
+
+    pub fn delivered_after(&self, latency: Duration) {
+        self.delivery_seconds.observe(latency.as_secs_f64());
+        self.latency_ms[0].fetch_add(millis(latency), Relaxed);
+        self.latency_ms[1].fetch_max(millis(latency), Relaxed);
+    }
+
+    pub fn take_latency_ms(&self) -> [u64; 2] {
+        self.latency_ms.each_ref().map(|value| value.swap(0, Relaxed))
     }
 
     pub fn counted(&self, verdict: Verdict) -> u64 {

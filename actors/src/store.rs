@@ -93,7 +93,7 @@ pub trait EventLog: Send + Sync {
     /// Adds to the history of attempts, without waiting for the disk.
     async fn record(&self, entries: Vec<Entry>) -> StoreResult<()>;
 
-    /// The history of the events in `range`, or only their entries that were not successes. It may stop at
+    /// The history of the events in `range`, or only their failures and redeliveries. It may stop at
     /// an earlier event to bound its work, and returns the last position that it covered.
     async fn history(
         &self,

@@ -1,8 +1,12 @@
 //! The operator's routes, and what they share: who is asking, and pages of lists.
 
+pub mod actions;
 pub mod debug;
+pub mod events;
+mod explain;
 pub mod keys;
 pub mod logins;
+pub mod recent;
 pub mod subscriptions;
 mod system;
 
@@ -48,7 +52,15 @@ handlers![
     keys::list_operator_keys,
     keys::delete_operator_key,
     subscriptions::list_subscriptions,
+    recent::list_ended,
+    recent::list_refusals,
     subscriptions::delete_subscription,
+    actions::retry_now,
+    actions::redeliver,
+    actions::send_test,
+    events::list_events,
+    events::emit_events,
+    events::show_event,
     debug::list_actors,
     debug::show_actor,
     system::show_catalog,

@@ -58,6 +58,26 @@ pub struct SubscriptionFilter {
     pub login: Option<String>,
     /// An event type.
     pub name: Option<String>,
+    /// Text to find in the id, client, type, arguments, URL, login or workspace. A page can then be short, and still have a next.
+    pub search: Option<String>,
+}
+
+/// How many subscriptions one page of a search looks at, and how many of them at once.
+const SEARCHED: (usize, usize) = (20_000, 1000);
+
+fn mentions(record: &Subscription, text: &str) -> bool {
+    let client = record.client.as_ref().map_or("", |client| &client.name);
+    [
+        &record.id.to_string(),
+        client,
+        &record.name,
+        &record.arguments,
+        record.url.as_str(),
+        &record.login,
+        &record.workspace,
+    ]
+    .iter()
+    .any(|field| field.to_lowercase().contains(text))
 }
 
 pub async fn records(
@@ -73,13 +93,30 @@ pub async fn records(
         given(&filter.login, tag::login),
         given(&filter.name, tag::name),
     ];
-    let records = app
-        .router
-        .state()
-        .subscriptions(&tags.into_iter().flatten().collect::<Vec<_>>(), paging.cursor()?, paging.limit() + 1)
-        .await?;
-    let now = Moment::now();
-    Ok(paging.page(records, |record| record.id.to_string(), |record| record.is_live(now).then_some(record)))
+    let (tags, now): (Vec<_>, _) = (tags.into_iter().flatten().collect(), Moment::now());
+    let Some(text) = given(&filter.search, |text| text.trim().to_lowercase()) else {
+        let records = app.router.state().subscriptions(&tags, paging.cursor()?, paging.limit() + 1).await?;
+        return Ok(paging.page(
+            records,
+            |record| record.id.to_string(),
+            |record| record.is_live(now).then_some(record),
+        ));
+    };
+    if let Ok(record) = find(app, operator, &text).await {
+        return Ok(Page { data: vec![record], next_cursor: None });
+    }
+    let (mut found, mut after) = (Vec::new(), paging.cursor()?);
+    for _ in 0..SEARCHED.0 / SEARCHED.1 {
+        let records = app.router.state().subscriptions(&tags, after, SEARCHED.1).await?;
+        after = records.get(SEARCHED.1 - 1).map(|record| record.id);
+        found.extend(records.into_iter().filter(|record| record.is_live(now) && mentions(record, &text)));
+        if after.is_none() || found.len() > paging.limit() {
+            break;
+        }
+        tokio::task::yield_now().await;
+    }
+    let page = paging.page(found, |record| record.id.to_string(), Some);
+    Ok(Page { next_cursor: page.next_cursor.or(after.map(|id| id.to_string())), data: page.data })
 }
 
 pub fn missing(id: &str) -> Problem {

@@ -13,20 +13,35 @@ use crate::{secrets, tls};
 
 const ANSWER_BYTES: usize = 1 << 30;
 
+#[derive(Clone)]
 pub struct Client {
     pub url: CallbackUrl,
-    line: Line,
+    pub mcp_path: String,
+    line: std::rc::Rc<Line>,
     key: String,
 }
 
 impl Client {
     pub fn new(url: &str, key: &str, tls: rustls::ClientConfig) -> Result<Self> {
         let url = CallbackUrl::parse(url, true).map_err(|fault| anyhow!("the router's address {url:?} {fault}"))?;
-        Ok(Self { line: Dialer::new(AddressGuard::open(), tls).line(&url), url, key: key.into() })
+        Ok(Self {
+            line: Dialer::new(AddressGuard::open(), tls).line(&url).into(),
+            url,
+            mcp_path: "/mcp".into(),
+            key: key.into(),
+        })
+    }
+
+    pub fn with_key(&self, key: &str) -> Self {
+        Self { key: key.into(), ..self.clone() }
     }
 
     /// A client with the admin key, for the router that the options or else the configuration name.
     pub fn connect(common: &Common) -> Result<Self> {
+        Self::connect_with(common, None)
+    }
+
+    pub fn connect_with(common: &Common, key: Option<&str>) -> Result<Self> {
         let config = match config::load(&Origin { file: common.config.clone(), ..Origin::default() }) {
             // A file that happens to lie here does not matter to somebody who has named a router.
             Err(_) if common.url.is_some() && common.config.is_none() => config::Config::default(),
@@ -45,8 +60,14 @@ impl Client {
                 file.display()
             )
         };
-        let key = secrets::find_admin_key(&config.storage.dir)?.with_context(hint)?;
-        Self::new(&url, &key, tls::client(server.tls_cert.iter().chain(&config.callbacks.ca_file).map(AsRef::as_ref))?)
+        let key =
+            key.map_or_else(|| secrets::find_admin_key(&config.storage.dir)?.with_context(hint), |key| Ok(key.into()))?;
+        let client = Self::new(
+            &url,
+            &key,
+            tls::client(server.tls_cert.iter().chain(&config.callbacks.ca_file).map(AsRef::as_ref))?,
+        )?;
+        Ok(Self { mcp_path: config.mcp_path().into(), ..client })
     }
 
     pub fn request(&self, method: Method, target: &str) -> awc::ClientRequest {
@@ -71,6 +92,7 @@ impl Client {
             let detail = problem["detail"].as_str().or(problem["error"]["message"].as_str());
             bail!(Refused {
                 status: response.status().as_u16(),
+                index: problem["index"].as_u64().map(|index| index as usize),
                 detail: detail.unwrap_or("It does not look like a Rookery router.").into()
             });
         }
@@ -80,6 +102,12 @@ impl Client {
     pub async fn text(&self, method: Method, target: &str, body: impl Into<bytes::Bytes>) -> Result<String> {
         let mut response = self.send(self.request(method, target).content_type(crate::http::JSON), body).await?;
         Ok(String::from_utf8(response.body().limit(ANSWER_BYTES).await?.into())?)
+    }
+
+    pub async fn catalog(&self) -> Result<Vec<Value>> {
+        Ok(serde_json::from_value(
+            serde_json::from_str::<Value>(&self.text(Method::GET, "/api/catalog", "").await?)?["data"].take(),
+        )?)
     }
 
     pub async fn post(&self, target: &str, body: &Value) -> Result<Value> {
@@ -92,4 +120,6 @@ impl Client {
 pub struct Refused {
     pub status: u16,
     pub detail: String,
+    /// Which event of the request it is about.
+    pub index: Option<usize>,
 }

@@ -13,6 +13,7 @@ use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
 use super::client::Client;
+use super::serve::Signals;
 use crate::config::{self, Origin};
 use crate::http::header;
 use crate::{app, secrets, tls};
@@ -20,6 +21,8 @@ use crate::{app, secrets, tls};
 /// The configuration and the sample events.
 const SCENE: &str = include_str!("../../examples/demo/config.toml");
 const SAMPLES: &str = include_str!("../../examples/demo/events.ndjson");
+/// More subscribers for `--keep`: client, type, filters, and the callback's path.
+const CAST: &str = include_str!("../../examples/demo/subscribers.json");
 const HEADERS: [&str; 4] = ["webhook-id", "webhook-timestamp", "webhook-signature", "x-mcp-subscription-id"];
 
 /// A POST as the receiver saw it.
@@ -28,8 +31,9 @@ struct Received {
     is_signed: bool,
 }
 
-pub async fn demo() -> Result<()> {
+pub async fn demo(keep: bool) -> Result<()> {
     super::serve::start_logging("warn");
+    let signals = keep.then(Signals::listen).transpose()?;
     let folder = tempfile::tempdir()?;
     let secret = format!("whsec_{}", BASE64_STANDARD.encode(rand::random::<[u8; 32]>()));
     let (callback, mut received) = start_receiver(folder.path(), &secret)?;
@@ -41,13 +45,11 @@ pub async fn demo() -> Result<()> {
     println!("1. Rookery listens on {url}, and a receiver on {callback}.");
 
     let kind = running.app.router.catalog().types().first().context("the demo has no event type")?.clone();
-    let trust = tls::client([])?;
-    let admin = Client::new(url, &admin_key, trust.clone())?;
-    let with_key = |made: Value| Client::new(url, made["key"].as_str().unwrap_or_default(), trust.clone());
-    let agent = with_key(
-        admin.post("/api/logins", &json!({ "name": "demo agent", "scopes": [kind.scope, "webhooks:write"] })).await?,
-    )?;
-    let source = with_key(admin.post("/api/source-keys", &json!({ "name": "demo source" })).await?)?;
+    let admin = Client::new(url, &admin_key, tls::client([])?)?;
+    let with_key = |made: Value| admin.with_key(made["key"].as_str().unwrap_or_default());
+    let scopes = crate::auth::scopes(&running.app);
+    let agent = with_key(admin.post("/api/logins", &json!({ "name": "demo agent", "scopes": scopes })).await?);
+    let source = with_key(admin.post("/api/source-keys", &json!({ "name": "demo source" })).await?);
     println!("\n2. The operator made a login for an agent, and a key for a source.");
 
     let event: Value = serde_json::from_str(SAMPLES.lines().next().unwrap_or_default())?;
@@ -58,11 +60,19 @@ pub async fn demo() -> Result<()> {
         .filter_map(|filter| Some((filter.name.clone(), event["data"].pointer(&filter.field.pointer)?.clone())))
         .collect();
     println!("\n3. The agent calls events/subscribe for {} with {}.", kind.name, json!(arguments));
-    let params = json!({ "name": kind.name, "arguments": arguments, "delivery": { "mode": "webhook", "url": format!("{callback}/hooks"), "secret": secret } });
-    let answer = agent
-        .post("/mcp", &json!({ "jsonrpc": "2.0", "id": 1, "method": "events/subscribe", "params": params }))
-        .await?;
-    ensure!(answer["result"].is_object(), "the subscription failed: {}", answer["error"]);
+    let subscribe = async |client: &str, name: &str, arguments: &Value, path: &str| {
+        let (delivery, meta) = (
+            json!({ "mode": "webhook", "url": format!("{callback}{path}"), "secret": secret }),
+            json!({ "io.modelcontextprotocol/clientInfo": { "name": client } }),
+        );
+        let params = json!({ "name": name, "arguments": arguments, "delivery": delivery, "_meta": meta });
+        let answer = agent
+            .post("/mcp", &json!({ "jsonrpc": "2.0", "id": 1, "method": "events/subscribe", "params": params }))
+            .await?;
+        ensure!(answer["result"].is_object(), "the subscription failed: {}", answer["error"]);
+        Ok(answer)
+    };
+    let answer = subscribe("Demo Agent", &kind.name, &arguments.into(), "/hooks").await?;
     println!("\n4. Rookery challenged the callback, which echoed the challenge:\n{}", next(&mut received).await?);
     println!("\n5. The agent got its subscription:\n     {}", answer["result"]);
     println!(
@@ -70,9 +80,29 @@ pub async fn demo() -> Result<()> {
         source.post("/ingest", &event).await?
     );
     println!("\n7. Rookery delivered it:\n{}", next(&mut received).await?);
-    println!("\nThe receiver checked both signatures. Run `rookery` to start a router of your own.");
-    drop((admin, agent, source));
-    running.stop().await
+    println!("\nThe receiver checked both signatures.");
+    let Some(signals) = signals else {
+        println!("Run `rookery` to start a router of your own, or `rookery demo --keep` to explore the dashboard.");
+        drop((admin, agent, source));
+        return running.stop().await;
+    };
+
+    for (client, name, arguments, path) in serde_json::from_str::<Vec<(String, String, Value, String)>>(CAST)? {
+        subscribe(&client, &name, &arguments, &path).await?;
+    }
+    actix_web::rt::spawn(send_traffic(source));
+    println!(
+        "\nSample traffic is flowing, some of it failing. Ctrl-C ends the demo.\n  Admin key  {admin_key}\n  Dashboard  {url}/dashboard"
+    );
+    signals.obey(running).await
+}
+
+/// Posts the sample events in gentle waves. The last of them is one that the router refuses.
+async fn send_traffic(source: Client) {
+    for (sample, count) in SAMPLES.lines().cycle().zip(0u32..) {
+        let _ = source.text(awc::http::Method::POST, "/ingest", sample).await;
+        tokio::time::sleep(Duration::from_secs_f64(0.25 + 0.15 * (f64::from(count) / 9.0).sin())).await;
+    }
 }
 
 async fn next(received: &mut mpsc::Receiver<Received>) -> Result<String> {
@@ -107,7 +137,13 @@ fn start_receiver(folder: &Path, secret: &str) -> Result<(String, mpsc::Receiver
             is_signed: signature == expected,
         });
         let body: Value = serde_json::from_slice(&body).unwrap_or_default();
-        let mut response = if signature == expected { HttpResponse::Ok() } else { HttpResponse::Unauthorized() };
+        let fails = body["challenge"].is_null()
+            && (request.path() == "/down" || (request.path() == "/flaky" && rand::random_ratio(1, 4)));
+        let mut response = match (signature == expected, fails) {
+            (false, _) => HttpResponse::Unauthorized(),
+            (_, true) => HttpResponse::ServiceUnavailable(),
+            _ => HttpResponse::Ok(),
+        };
         std::future::ready(response.json(json!({ "challenge": body["challenge"] })))
     };
     let server = HttpServer::new(move || actix_web::App::new().default_service(web::to(receive.clone())))

@@ -2,36 +2,44 @@
 
 mod client;
 mod demo;
+mod emit;
+mod listen;
+mod manage;
+mod output;
 mod serve;
+mod setup;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
 
 use anyhow::Result;
-use clap::{Args, Parser, Subcommand};
+use clap::{Args, CommandFactory, Parser, Subcommand};
+use serde_json::json;
 
 use self::client::Client;
+use self::output::say;
 use crate::config::Origin;
+
+const AFTER_HELP: &str = "With no command, Rookery serves. `rookery demo` shows the whole job in a few seconds.
+
+Commands that talk to a router use the admin key: ROOKERY_ADMIN_KEY, or else admin.key in the data folder.
+Exit codes: 0 for success, 1 for a failure, 2 for wrong usage.";
 
 /// An MCP Events router: sources push events in, and agents get them by signed webhook, poll or push.
 #[derive(Parser)]
-#[command(
-    version,
-    after_help = "With no command, Rookery serves. `rookery demo` shows the whole job in a few seconds."
-)]
+#[command(name = "rookery", version, after_help = AFTER_HELP)]
 struct Cli {
     #[command(subcommand)]
     command: Option<Command>,
     #[command(flatten)]
     common: Common,
-    /// The address that clients use, such as https://events.example.com
-    #[arg(long, value_name = "URL", hide = true)]
+    #[arg(long, hide = true)]
     public_url: Option<String>,
 }
 
 #[derive(Args)]
 #[command(next_help_heading = "Common options")]
-struct Common {
+pub struct Common {
     /// The configuration [default: config.toml, or the built-in copy where there is none]
     #[arg(long, short, global = true, value_name = "FILE")]
     config: Option<PathBuf>,
@@ -52,19 +60,58 @@ enum Command {
         public_url: Option<String>,
     },
     /// Show the whole job in one process: subscribe, challenge, event and delivery
-    Demo,
+    Demo {
+        /// Then stay up with sample traffic, some of it failing, to explore the dashboard
+        #[arg(long)]
+        keep: bool,
+    },
+    /// Write a starter configuration
+    Init {
+        /// Start from a provider's common events
+        #[arg(long)]
+        source: Option<setup::Starter>,
+    },
+    /// Check a configuration, and list every mistake with its line
+    Check,
+    /// List, make and revoke the logins of MCP clients
+    Logins(Group<manage::Logins>),
+    /// List, make and delete the keys with which sources send events
+    SourceKeys(Group<manage::Keys>),
+    /// List, make and delete keys that manage one workspace
+    OperatorKeys(Group<manage::Keys>),
+    /// List, inspect, test and delete webhook subscriptions
+    Subscriptions(Group<manage::Subscriptions>),
+    /// List events, trace one, or explain why it did not arrive
+    Events(Group<manage::Events>),
+    /// Send events, from arguments, a file or standard input
+    Emit(emit::Emit),
+    /// Print events as an MCP client gets them, or run a command for each
+    Listen(listen::Listen),
+    /// Have a running router read its catalog again
+    Reload,
     /// Write a consistent copy of a running router's data folder
     Backup {
         /// A new folder, on the router's machine
         dir: PathBuf,
     },
+    /// Print the completion script for a shell
+    Completions { shell: clap_complete::Shell },
+}
+
+/// A group of commands that lists when none is named.
+#[derive(Args)]
+struct Group<T: Subcommand> {
+    #[command(subcommand)]
+    command: Option<T>,
 }
 
 pub fn main() -> ExitCode {
     match actix_web::rt::System::new().block_on(run(Cli::parse())) {
         Ok(()) => ExitCode::SUCCESS,
+        // As in `rookery events | head`.
+        Err(error) if error.is::<output::Closed>() => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {error:#}");
+            eprintln!("error: {}", format!("{error:#}").lines().map(output::printable).collect::<Vec<_>>().join("\n"));
             ExitCode::FAILURE
         }
     }
@@ -72,19 +119,41 @@ pub fn main() -> ExitCode {
 
 async fn run(Cli { command, common, public_url }: Cli) -> Result<()> {
     let origin = Origin { file: common.config.clone(), public_url, ..Origin::default() };
+    let desk = || Client::connect(&common).map(|client| manage::Desk { client, json: common.json });
     match command.unwrap_or(Command::Serve { public_url: None }) {
         Command::Serve { public_url } => {
             serve::serve(Origin { public_url: public_url.or(origin.public_url), ..origin }).await
         }
-        Command::Demo => demo::demo().await,
+        Command::Demo { keep } => demo::demo(keep).await,
+        Command::Init { source } => setup::init(&origin, source),
+        Command::Check => setup::check(&origin),
+        Command::Logins(group) => desk()?.logins(group.command).await,
+        Command::SourceKeys(group) => desk()?.keys("/api/source-keys", group.command).await,
+        Command::OperatorKeys(group) => desk()?.keys("/api/operator-keys", group.command).await,
+        Command::Subscriptions(group) => desk()?.subscriptions(group.command).await,
+        Command::Events(group) => desk()?.events(group.command).await,
+        Command::Emit(emit) => emit.run(&common).await,
+        Command::Listen(listen) => listen.run(&common).await,
+        Command::Reload => {
+            desk()?
+                .act("/api/catalog/reload", &json!({}), |answer| {
+                    format!("The catalog is in force, with {} types.", answer["types"])
+                })
+                .await
+        }
         Command::Backup { dir } => {
-            let dir = std::path::absolute(dir)?;
-            Client::connect(&common)?.post("/api/backups", &serde_json::json!({ "dir": dir })).await?;
-            println!(
-                "The backup is in {}. To restore it, start Rookery with that folder as storage.dir.",
-                dir.display()
-            );
-            Ok(())
+            let report = |answer: &serde_json::Value| {
+                format!(
+                    "The backup is in {}. To restore it, start Rookery with that folder as storage.dir.",
+                    answer["dir"]
+                )
+            };
+            desk()?.act("/api/backups", &json!({ "dir": std::path::absolute(dir)? }), report).await
+        }
+        Command::Completions { shell } => {
+            let mut script = Vec::new();
+            clap_complete::generate(shell, &mut Cli::command(), "rookery", &mut script);
+            say(String::from_utf8(script)?)
         }
     }
 }

@@ -79,19 +79,29 @@ pub async fn serve(origin: Origin) -> Result<()> {
 async fn greeting(running: &Running) -> String {
     let Running { app, local_url, .. } = running;
     let mut text = format!(
-        "Rookery is listening on {local_url}\n  MCP endpoint  {}/mcp\n  Ingest        {0}/ingest",
+        "Rookery is listening on {local_url}\n  MCP endpoint  {}\n  Ingest        {}/ingest\n  Dashboard     {1}/dashboard",
+        app.mcp_url(),
         app.public_url
     );
-    let logins = app.router.directory().list::<rookery_actors::login::Login>(&[], "", 1).await;
-    if logins.is_ok_and(|logins| logins.is_empty()) {
+    if app
+        .router
+        .directory()
+        .list::<rookery_actors::login::Login>(&[], "", 1)
+        .await
+        .is_ok_and(|logins| logins.is_empty())
+    {
         let file = app.config.storage.dir.join(secrets::ADMIN_FILE);
-        let place = if std::env::var_os(secrets::ADMIN_VARIABLE).is_some() {
-            secrets::ADMIN_VARIABLE.into()
-        } else {
+        let place = if file.exists() && std::env::var_os(secrets::ADMIN_VARIABLE).is_none() {
             file.display().to_string()
+        } else {
+            secrets::ADMIN_VARIABLE.into()
         };
+        let name = app.router.catalog().types().first().map_or("TYPE".into(), |kind| kind.name.clone());
         text += &format!(
-            "\n\nThe admin key is in {place}. Next, make a login with POST /api/logins and a source key with POST /api/source-keys."
+            "\n\nThe admin key is in {place}. Next, in another terminal:\n  \
+             rookery logins create my-agent       # a key for an MCP client\n  \
+             rookery source-keys create my-app    # a key for posting to /ingest\n  \
+             rookery listen {name} &\n  rookery emit {name}"
         );
     }
     text

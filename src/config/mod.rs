@@ -208,6 +208,17 @@ impl Default for Limits {
     }
 }
 
+impl Config {
+    /// The first endpoint that serves events.
+    pub fn mcp_path(&self) -> &str {
+        self.endpoints
+            .iter()
+            .find(|endpoint| endpoint.events)
+            .or(self.endpoints.first())
+            .map_or("/mcp", |endpoint| &endpoint.path)
+    }
+}
+
 impl Callbacks {
     pub fn retries(&self) -> rookery_actors::subscription::RetryPolicy {
         rookery_actors::subscription::RetryPolicy {

@@ -1,6 +1,7 @@
 //! The listener, its limits, and the table of routes.
 
 pub mod body;
+pub mod frames;
 pub mod page;
 pub mod problem;
 
@@ -60,6 +61,7 @@ pub fn serve(app: Data<App>, listener: TcpListener, connections: usize) -> Resul
             .configure(|routes| crate::mcp::routes(routes, &shared))
             .configure(crate::admin::routes)
             .configure(|routes| crate::auth::routes(routes, &shared))
+            .configure(crate::dashboard::routes)
             .service(page::asset)
             .default_service(web::to(unrouted))
     };

@@ -13,6 +13,7 @@ use rookery_actors::router::Topic;
 use rookery_actors::time::Moment;
 
 use self::parse::Intake;
+pub use self::parse::timestamp;
 pub use self::provider::Provider;
 use self::provider::Taken;
 use crate::app::App;
@@ -46,22 +47,28 @@ async fn ingest(app: Data<App>, request: HttpRequest, payload: Payload) -> Resul
             Problem::unauthorized("Send a source key as `Authorization: Bearer KEY`; POST /api/source-keys makes one.");
         return Err(refused(&app, None, "an unknown key", problem));
     };
-    let take = async {
-        let body = app.bodies.read(&request, payload, app.config.limits.ingest_bytes).await?;
-        let intake = Intake {
-            catalog: app.router.catalog(),
-            workspace: key.workspace.clone(),
-            most: app.config.limits.ingest_events,
-        };
-        let attributes = parse::binary_cloud_event(request.headers());
-        let parse = move |bytes: &[u8]| match (attributes, body::text(bytes)?) {
-            (Some(attributes), text) => intake.parse_binary(&attributes, &text),
-            (None, text) => intake.parse(&text),
-        };
-        let (events, _guard) = app.bodies.parse(body, parse).await?;
-        Ok(HttpResponse::Accepted().content_type(JSON).body(store(&app, events).await?))
+    take(&app, &request, payload, &key.workspace)
+        .await
+        .map_err(|problem| refused(&app, Some(&key.workspace), &format!("source key {}", key.name), problem))
+}
+
+/// Stores the events of a request whose sender may write to `workspace`.
+pub async fn take(
+    app: &App,
+    request: &HttpRequest,
+    payload: Payload,
+    workspace: &str,
+) -> Result<HttpResponse, Problem> {
+    let body = app.bodies.read(request, payload, app.config.limits.ingest_bytes).await?;
+    let intake =
+        Intake { catalog: app.router.catalog(), workspace: workspace.into(), most: app.config.limits.ingest_events };
+    let attributes = parse::binary_cloud_event(request.headers());
+    let parse = move |bytes: &[u8]| match (attributes, body::text(bytes)?) {
+        (Some(attributes), text) => intake.parse_binary(&attributes, &text),
+        (None, text) => intake.parse(&text),
     };
-    take.await.map_err(|problem| refused(&app, Some(&key.workspace), &format!("source key {}", key.name), problem))
+    let (events, _guard) = app.bodies.parse(body, parse).await?;
+    Ok(HttpResponse::Accepted().content_type(JSON).body(store(app, events).await?))
 }
 
 /// Take a provider's own webhook, as configured under `[[sources]]`

@@ -20,6 +20,7 @@ use super::params;
 use super::rpc::Call;
 use super::upstream::Link;
 use crate::app::App;
+use crate::http::frames::{frame, one_line};
 
 /// The Events specification recommends this; proxies close idle connections from a minute on.
 pub const HEARTBEAT: Duration = Duration::from_secs(30);
@@ -111,15 +112,6 @@ impl Push {
         };
         (text, true)
     }
-}
-
-/// In valid JSON a line break is only ever white space, and in SSE it would end the frame's line.
-fn one_line(json: &str) -> std::borrow::Cow<'_, str> {
-    if json.contains('\n') || json.contains('\r') { json.replace(['\n', '\r'], " ").into() } else { json.into() }
-}
-
-pub fn frame(message: &str) -> String {
-    ["data: ", &one_line(message), "\n\n"].concat()
 }
 
 pub async fn stream(app: &App, login: &Login, call: &Call) -> Result<HttpResponse, Refusal> {

@@ -58,8 +58,10 @@ pub struct HistoryRow {
 }
 
 /// Packs successes apart from the rest, so that they can be dropped first and failures found quickly.
+/// A redelivery stays with the failures, since it makes one good.
 pub fn pack_history(mut entries: Vec<Entry>) -> Result<Vec<HistoryRow>> {
-    let group = |entry: &Entry| (entry.verdict == Verdict::Delivered, entry.position / HISTORY_SPAN);
+    let group =
+        |entry: &Entry| (entry.verdict == Verdict::Delivered && !entry.is_redelivery, entry.position / HISTORY_SPAN);
     entries.sort_unstable_by_key(|entry| (group(entry), entry.position));
     let rows = entries.chunk_by(|a, b| group(a) == group(b)).flat_map(|entries| entries.chunks(HISTORY_ENTRIES));
     let pack = |row: &[Entry]| {

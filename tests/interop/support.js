@@ -10,6 +10,7 @@ import { createInterface } from "node:readline";
 import { text } from "node:stream/consumers";
 import { setTimeout as sleep } from "node:timers/promises";
 import { Client, StreamableHTTPClientTransport } from "@modelcontextprotocol/client";
+import { chromium } from "playwright-core";
 
 export const ROOT = resolve(import.meta.dirname, "../..");
 export const BINARY = process.env.ROOKERY_BINARY ?? join(ROOT, "target/debug/rookery");
@@ -139,4 +140,24 @@ export function gather(subscription) {
     gathered.error = error;
   });
   return gathered;
+}
+
+/** A page in headless Chromium. The test fails if a page breaks its own content security policy. */
+export async function browse(t, options = {}) {
+  const executablePath = process.env.CHROMIUM ?? execFileSync("which", ["chromium"], { encoding: "utf8" }).trim();
+  const args = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-component-update"];
+  const browser = await chromium.launch({ executablePath, args });
+  const page = await browser.newPage(options);
+  const complaints = [];
+  page.on("console", (message) => /Content Security Policy/.test(message.text()) && complaints.push(message.text()));
+  t.after(async () => {
+    await browser.close();
+    assert.deepEqual(complaints, []);
+  });
+  return page;
+}
+
+/** Saves a picture of the page where SCREENSHOTS names a folder. */
+export async function picture(page, name) {
+  if (process.env.SCREENSHOTS) await page.screenshot({ path: join(process.env.SCREENSHOTS, `${name}.png`) });
 }

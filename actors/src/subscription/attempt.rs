@@ -105,7 +105,7 @@ impl Sender {
             Err(failure) => failed(failure, None),
         };
         if let (Outcome::Delivered, Kind::Event, Some(accepted_at)) = (outcome, attempt.kind, accepted_at) {
-            metrics.delivery_seconds.observe((now.since(accepted_at) + took).as_secs_f64());
+            metrics.delivered_after(now.since(accepted_at) + took);
         }
         Ok((outcome, Entry { answer: Some(status), took_ms: millis(took) as u32, ..self.entry(attempt, verdict, now) }))
     }

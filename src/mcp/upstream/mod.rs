@@ -1,7 +1,6 @@
 //! The MCP server that an endpoint stands in front of, and the way to it for one request.
 
 mod bridge;
-mod frames;
 mod reply;
 
 use std::rc::Rc;

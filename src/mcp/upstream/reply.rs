@@ -9,8 +9,8 @@ use serde_json::Value;
 use tokio_util::sync::CancellationToken;
 
 use super::bridge::Pending;
-use super::frames::{Frame, Splitter};
 use super::{SESSION_HEADER, unavailable};
+use crate::http::frames::{Frame, Splitter};
 use crate::mcp::rpc::Fault;
 use crate::mcp::sse;
 

@@ -113,3 +113,31 @@ impl Iterator for Events {
         self.0.next().map(|text| serde_json::from_str(&text).unwrap())
     }
 }
+
+pub fn encode(fields: &[(&str, &str)]) -> String {
+    url::form_urlencoded::Serializer::new(String::new()).extend_pairs(fields).finish()
+}
+
+pub fn post_form(url: &str, headers: &[(&str, &str)], fields: &[(&str, &str)]) -> Reply {
+    send("POST", url, &[&[("content-type", "application/x-www-form-urlencoded")], headers].concat(), encode(fields))
+}
+
+impl Reply {
+    /// The cookie that it sets, as a browser sends it back.
+    pub fn cookie(&self) -> String {
+        self.header("set-cookie").split(';').next().unwrap().into()
+    }
+
+    /// The value of a form's field in the page.
+    #[track_caller]
+    pub fn field(&self, name: &str) -> String {
+        self.text
+            .split(&format!(r#"name="{name}" value=""#))
+            .nth(1)
+            .unwrap_or_else(|| panic!("{self:?}"))
+            .split('"')
+            .next()
+            .unwrap()
+            .into()
+    }
+}

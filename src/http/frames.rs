@@ -1,4 +1,13 @@
-//! Splits a stream of server-sent events so that their data can be changed, and all else passed on as it is.
+//! Server-sent events: written on one line each, and split so that their data can change while all else stays.
+
+/// In valid JSON a line break is only ever white space, and in SSE it would end the frame's line.
+pub fn one_line(json: &str) -> std::borrow::Cow<'_, str> {
+    if json.contains('\n') || json.contains('\r') { json.replace(['\n', '\r'], " ").into() } else { json.into() }
+}
+
+pub fn frame(message: &str) -> String {
+    ["data: ", &one_line(message), "\n\n"].concat()
+}
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Frame {
@@ -9,7 +18,7 @@ pub struct Frame {
 
 impl Frame {
     pub fn into_text(self) -> String {
-        self.other_lines + &self.data.map_or_else(|| "\n".into(), |data| crate::mcp::sse::frame(&data))
+        self.other_lines + &self.data.map_or_else(|| "\n".into(), |data| frame(&data))
     }
 }
 

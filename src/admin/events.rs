@@ -1,0 +1,335 @@
+//! Stored events, and the trace of each: whom it matched, and every attempt.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use actix_web::web::{Data, Json, Path, Payload, Query};
+use actix_web::{HttpRequest, HttpResponse, get, post};
+use rookery_actors::cursor::Position;
+use rookery_actors::event::{Event, EventId};
+use rookery_actors::history::{Entry, Verdict};
+use rookery_actors::json::excerpt;
+use rookery_actors::router::{Command, Reply};
+use rookery_actors::store::Order;
+use rookery_actors::subscription::SubscriptionId;
+use serde::{Deserialize, Serialize};
+use serde_json::value::RawValue;
+use utoipa::{IntoParams, ToSchema};
+
+use super::explain::{Explanation, explain};
+use super::keys::InWorkspace;
+use super::{Operator, Page, Paging};
+use crate::app::App;
+use crate::config::{ANY_WORKSPACE, check_tenant};
+use crate::http::problem::Problem;
+
+/// How many events one page looks at where no index narrows them.
+const SCANNED: u64 = 3000;
+/// How many of an event's deliveries a trace lists.
+const DELIVERIES: usize = 1000;
+
+#[derive(Default, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct EventFilter {
+    pub workspace: Option<String>,
+    /// An event type.
+    pub name: Option<String>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct About {
+    /// A subscription's id, to have explained why it did or did not get the event.
+    pub subscription: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct EventView {
+    #[serde(rename = "eventId")]
+    pub event_id: String,
+    pub workspace: String,
+    pub name: String,
+    pub timestamp: String,
+    pub accepted_at: String,
+    /// `accepted`, `too_large` or `test`.
+    pub status: &'static str,
+    pub bytes: usize,
+}
+
+impl From<&Event> for EventView {
+    fn from(event: &Event) -> Self {
+        Self {
+            event_id: event.id.to_string(),
+            workspace: event.workspace.clone(),
+            name: event.name.clone(),
+            timestamp: event.timestamp.clone(),
+            accepted_at: event.accepted_at.to_string(),
+            status: if event.is_too_large() {
+                "too_large"
+            } else if event.is_test {
+                "test"
+            } else {
+                "accepted"
+            },
+            bytes: event.data.len(),
+        }
+    }
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Trace {
+    #[serde(flatten)]
+    pub event: EventView,
+    /// The source's own text.
+    #[schema(value_type = Object)]
+    pub data: Box<RawValue>,
+    /// At most 1,000, those in trouble first.
+    pub deliveries: Vec<Delivery>,
+    pub delivery_count: usize,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub explanation: Option<Explanation>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct Delivery {
+    pub subscription: String,
+    /// `delivered`, `pending`, `retrying`, `given_up`, `declined`, `too_large`, `expired`, `stale`, `dropped`,
+    /// or `settled` where the history no longer says how it ended.
+    pub status: &'static str,
+    pub attempts: Vec<AttemptView>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct AttemptView {
+    pub at: String,
+    /// The HTTP status, if there was an answer.
+    pub status: Option<u16>,
+    pub duration_ms: u32,
+    /// The class of the failure.
+    pub error: Option<&'static str>,
+    pub detail: Option<String>,
+    pub redelivery: bool,
+}
+
+impl Delivery {
+    /// `entries` are those of one subscription and event, oldest first.
+    pub fn new(subscription: SubscriptionId, entries: &[Entry], is_active: bool) -> Self {
+        let attempt = |entry: &Entry| {
+            let answer = entry.answer?;
+            let failure = answer.map_or_else(Some, |status| {
+                (entry.verdict != Verdict::Delivered).then_some(rookery_actors::callback::Failure::Status(status))
+            });
+            let (error, detail) = (failure.map(|failure| failure.reason()), failure.map(|failure| failure.to_string()));
+            Some(AttemptView {
+                at: entry.at.to_string(),
+                status: answer.ok(),
+                duration_ms: entry.took_ms,
+                error,
+                detail,
+                redelivery: entry.is_redelivery,
+            })
+        };
+        let verdict = entries
+            .iter()
+            .find(|entry| entry.verdict == Verdict::Delivered)
+            .or(entries.last())
+            .map(|entry| entry.verdict);
+        let status = match verdict {
+            None | Some(Verdict::Failed) if !is_active => Verdict::Dropped.name(),
+            None => "pending",
+            Some(Verdict::Failed) => "retrying",
+            Some(verdict) => verdict.name(),
+        };
+        Self { subscription: subscription.to_string(), status, attempts: entries.iter().filter_map(attempt).collect() }
+    }
+}
+
+impl EventFilter {
+    fn name(&self) -> Option<&str> {
+        self.name.as_deref().filter(|name| !name.is_empty())
+    }
+}
+
+pub async fn list(
+    app: &App,
+    operator: &Operator,
+    filter: &EventFilter,
+    paging: &Paging,
+) -> Result<Page<EventView>, Problem> {
+    let (log, workspace) = (&app.router.reader().log, operator.narrow(filter.workspace.as_deref())?);
+    let bounds = log.bounds().await?;
+    let range = bounds.trimmed + 1
+        ..=paging.cursor::<Position>()?.map_or(bounds.head, |last| last.saturating_sub(1).min(bounds.head));
+    let positions: Vec<_> = match workspace {
+        Some(workspace) => {
+            let catalog = app.router.catalog();
+            let names = filter
+                .name()
+                .map_or_else(|| catalog.types().iter().map(|kind| kind.name.as_str()).collect(), |name| vec![name]);
+            let keys: Vec<_> = names.iter().map(|name| rookery_actors::key::of_type(workspace, name)).collect();
+            log.search(&keys, range, Order::NewestFirst, paging.limit() + 1).await?
+        }
+        None => range.rev().take(SCANNED as usize + 1).collect(),
+    };
+    let mut data = Vec::new();
+    for (read, position) in (0..).zip(positions) {
+        if data.len() == paging.limit() || read == SCANNED {
+            return Ok(Page { data, next_cursor: Some((position + 1).to_string()) });
+        }
+        let is_wanted = |event: &Arc<Event>| {
+            workspace.is_none_or(|workspace| workspace == event.workspace)
+                && filter.name().is_none_or(|name| name == event.name)
+        };
+        data.extend(log.get(position).await?.filter(is_wanted).as_deref().map(EventView::from));
+    }
+    Ok(Page { data, next_cursor: None })
+}
+
+/// Every event with this id that the operator may see and the filter allows.
+pub async fn candidates(
+    app: &App,
+    operator: &Operator,
+    id: &str,
+    filter: &EventFilter,
+) -> Result<Vec<Arc<Event>>, Problem> {
+    let (reader, id, catalog) = (app.router.reader(), EventId::given(id), app.router.catalog());
+    let mut events = Vec::new();
+    match (operator.narrow(filter.workspace.as_deref())?, filter.name()) {
+        (Some(workspace), Some(name)) => events = reader.find(&id, Some((workspace, name)), 1).await?,
+        (Some(workspace), None) => {
+            for kind in catalog.types() {
+                events.extend(reader.find(&id, Some((workspace, &kind.name)), 1).await?);
+            }
+        }
+        (None, name) => events.extend(
+            reader.find(&id, None, 200).await?.into_iter().filter(|event| name.is_none_or(|name| name == event.name)),
+        ),
+    }
+    Ok(events)
+}
+
+pub async fn find(app: &App, operator: &Operator, id: &str, filter: &EventFilter) -> Result<Arc<Event>, Problem> {
+    match &candidates(app, operator, id, filter).await?[..] {
+        [event] => Ok(event.clone()),
+        [] => {
+            let retention = humantime::format_duration(app.config.storage.retention);
+            Err(Problem::not_found(format!(
+                "There is no event {}. It may be older than {retention}, or have been refused at ingest; recent refusals are listed with their reasons.",
+                excerpt(id)
+            )))
+        }
+        several => {
+            let places: Vec<_> = several
+                .iter()
+                .take(5)
+                .map(|event| format!("{} in {}", event.name, excerpt(&event.workspace)))
+                .collect();
+            Err(Problem::new(
+                actix_web::http::StatusCode::CONFLICT,
+                format!("Several events have this id, such as {}; give `workspace` and `name`.", places.join(" and ")),
+            ))
+        }
+    }
+}
+
+/// The event's history for each subscription that has some, or that it was routed to.
+pub async fn history(app: &App, event: &Event) -> Result<BTreeMap<SubscriptionId, Vec<Entry>>, Problem> {
+    app.router.write_history().await;
+    let mut by_subscription = BTreeMap::<_, Vec<_>>::new();
+    for entry in app.router.reader().log.history(event.position..=event.position, false).await?.0 {
+        by_subscription.entry(entry.subscription).or_default().push(entry);
+    }
+    for reply in app.router.ask_all(Command::Matching(event.position, DELIVERIES)).await? {
+        if let Reply::Ids(ids) = reply {
+            ids.into_iter().for_each(|id| _ = by_subscription.entry(id).or_default());
+        }
+    }
+    Ok(by_subscription)
+}
+
+pub async fn trace(
+    app: &App,
+    operator: &Operator,
+    event: &Event,
+    subscription: Option<&str>,
+) -> Result<Trace, Problem> {
+    let history = history(app, event).await?;
+    let mut ordered: Vec<_> = history.iter().collect();
+    ordered.sort_by_key(|(_, entries)| entries.last().is_some_and(|entry| entry.verdict == Verdict::Delivered));
+    let mut deliveries = Vec::new();
+    for (id, entries) in ordered.into_iter().take(DELIVERIES) {
+        deliveries.push(delivery(app, *id, event, entries).await?);
+    }
+    let explanation = match subscription.map(str::trim).filter(|id| !id.is_empty()) {
+        Some(id) => Some(explain(app, operator, event, id, &history).await?),
+        None => None,
+    };
+    let data = RawValue::from_string(event.data.clone()).map_err(rookery_actors::store::StoreError::failed)?;
+    Ok(Trace { event: event.into(), data, deliveries, delivery_count: history.len(), explanation })
+}
+
+pub async fn delivery(app: &App, id: SubscriptionId, event: &Event, entries: &[Entry]) -> Result<Delivery, Problem> {
+    let is_open = entries.last().is_none_or(|entry| entry.verdict == Verdict::Failed);
+    let is_for_it = |start| start < event.position || entries.last().is_some_and(|entry| entry.is_redelivery);
+    let record = if is_open { app.router.state().subscription(id).await? } else { None };
+    let mut delivery = Delivery::new(
+        id,
+        entries,
+        record.is_some_and(|record| {
+            record.status == rookery_actors::subscription::Status::Active && is_for_it(record.start)
+        }),
+    );
+    // The history can lack a success that was dropped to make room, or lost in a crash.
+    if matches!(delivery.status, "pending" | "retrying")
+        && !event.is_test
+        && entries.iter().all(|entry| !entry.is_redelivery)
+    {
+        let watermark = app.router.inspect(id, 0).await?.map_or(0, |inspection| inspection.report.watermark);
+        delivery.status = if watermark >= event.position { "settled" } else { delivery.status };
+    }
+    Ok(delivery)
+}
+
+/// List recent events, newest first
+#[utoipa::path(tag = "events", params(EventFilter, Paging), responses((status = 200, body = Page<EventView>)))]
+#[get("/api/events")]
+pub async fn list_events(
+    app: Data<App>,
+    operator: Operator,
+    filter: Query<EventFilter>,
+    paging: Query<Paging>,
+) -> Result<Json<Page<EventView>>, Problem> {
+    list(&app, &operator, &filter, &paging).await.map(Json)
+}
+
+/// Store events as `/ingest` does, with an operator's key
+#[utoipa::path(tag = "events", params(InWorkspace), request_body = Object, responses((status = 202, body = Object)))]
+#[post("/api/events")]
+pub async fn emit_events(
+    app: Data<App>,
+    operator: Operator,
+    place: Query<InWorkspace>,
+    request: HttpRequest,
+    body: Payload,
+) -> Result<HttpResponse, Problem> {
+    let workspace = operator.place(place.workspace.as_deref())?;
+    if workspace != ANY_WORKSPACE {
+        check_tenant("workspace", workspace).map_err(Problem::unprocessable)?;
+    }
+    crate::ingest::take(&app, &request, body, workspace).await
+}
+
+/// Show an event with its deliveries and their attempts
+#[utoipa::path(tag = "events", params(EventFilter, About), responses((status = 200, body = Trace)))]
+#[get("/api/events/{event_id}")]
+pub async fn show_event(
+    app: Data<App>,
+    operator: Operator,
+    event_id: Path<String>,
+    filter: Query<EventFilter>,
+    about: Query<About>,
+) -> Result<Json<Trace>, Problem> {
+    trace(&app, &operator, &*find(&app, &operator, &event_id, &filter).await?, about.subscription.as_deref())
+        .await
+        .map(Json)
+}

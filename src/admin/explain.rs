@@ -1,0 +1,153 @@
+//! Answers "why did this subscription not get this event?".
+
+use std::collections::BTreeMap;
+
+use rookery_actors::catalog::{Miss, Selector};
+use rookery_actors::event::Event;
+use rookery_actors::history::Entry;
+use rookery_actors::json::{excerpt, shorten};
+use rookery_actors::limits::BODY_BYTES;
+use rookery_actors::login::Login;
+use rookery_actors::router::Ended;
+use rookery_actors::subscription::{Status, SubscriptionId};
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use super::events::{Delivery, delivery};
+use super::{Operator, recent, subscriptions};
+use crate::app::App;
+use crate::http::problem::Problem;
+
+#[derive(Serialize, ToSchema)]
+pub struct Explanation {
+    pub subscription: String,
+    /// A word for programs: a delivery's status, why a subscription ended, or one of `other_workspace`, `other_type`,
+    /// `filter`, `test_event`, `subscribed_later`, `login_revoked` and `suspended`.
+    pub reason: String,
+    pub detail: String,
+}
+
+type Answer = (&'static str, String);
+
+pub async fn explain(
+    app: &App,
+    operator: &Operator,
+    event: &Event,
+    text: &str,
+    history: &BTreeMap<SubscriptionId, Vec<Entry>>,
+) -> Result<Explanation, Problem> {
+    let id: SubscriptionId = text.parse().map_err(|_| subscriptions::missing(text))?;
+    let say = |(reason, detail): (&str, String)| {
+        Ok(Explanation { subscription: id.to_string(), reason: reason.into(), detail })
+    };
+    if let Some(entries) = history.get(&id) {
+        return say(outcome(&delivery(app, id, event, entries).await?, event));
+    }
+    let record = match subscriptions::find(app, operator, text).await {
+        Err(problem) if problem.status == 404 => {
+            let ended = recent::ended(app, operator.workspace(), Some(id), 1).await?.pop();
+            let Ended { workspace, name, arguments, start, at, reason: (reason, why), .. } = ended.ok_or(problem)?;
+            return say(match mismatch(app, event, &workspace, &name, &arguments) {
+                Some(answer) => answer,
+                None if event.position <= start => {
+                    ("subscribed_later", "It was made after the event was accepted, and has ended since.".into())
+                }
+                None if at <= event.accepted_at => (
+                    &reason,
+                    format!("It had ended at {at}, before the event was accepted at {}. {why}", event.accepted_at),
+                ),
+                None => (&reason, format!("It matched, but ended at {at}, and no attempt is on record. {why}")),
+            });
+        }
+        found => found?,
+    };
+    if let Some(answer) = mismatch(app, event, &record.workspace, &record.name, &record.arguments) {
+        return say(answer);
+    }
+    say(match (&record.status, Login::in_force(app.router.directory(), &record.login).await?) {
+        (Status::Suspended, None) => {
+            ("login_revoked", format!("It is suspended, because its login {} was revoked.", record.login))
+        }
+        (Status::Suspended, Some(_)) => (
+            "suspended",
+            format!(
+                "It is suspended, because its login {} lacks the scope for {}, or is pinned to other values.",
+                record.login, record.name
+            ),
+        ),
+        _ if record.created_at < event.accepted_at => (
+            "suspended",
+            format!(
+                "It was suspended after the event was accepted at {}, or at that time, and has taken only new events since.",
+                event.accepted_at
+            ),
+        ),
+        _ => (
+            "subscribed_later",
+            format!("It was made at {}, after the event was accepted at {}.", record.created_at, event.accepted_at),
+        ),
+    })
+}
+
+/// Why a subscription with these terms is not for the event at all.
+fn mismatch(app: &App, event: &Event, workspace: &str, name: &str, arguments: &str) -> Option<Answer> {
+    if workspace != event.workspace {
+        return Some((
+            "other_workspace",
+            format!("It is in the workspace {}, and the event in {}.", excerpt(workspace), excerpt(&event.workspace)),
+        ));
+    } else if name != event.name {
+        return Some((
+            "other_type",
+            format!("It is for {}, and the event is {}.", excerpt(name), excerpt(&event.name)),
+        ));
+    } else if event.is_test {
+        return Some(("test_event", "A test event goes only to the subscription that it was made for.".into()));
+    }
+    let selector =
+        Selector::new(workspace, app.router.catalog().get(name).ok()?, &serde_json::from_str(arguments).ok()?).ok()?;
+    let Some(Miss::Filter(filter, given)) = selector.miss(event) else { return None };
+    let list = |terms: &[Box<str>]| {
+        if terms.is_empty() { "no usable value".into() } else { shorten(&terms.join(", "), 300).into_owned() }
+    };
+    let found = event.values(&filter.field).map_or("nothing".into(), |terms| list(&terms));
+    Some((
+        "filter",
+        format!(
+            "Its filter `{}` needs that {} {} {}, and the event has {found} there.",
+            filter.name,
+            filter.field.pointer,
+            filter.op.phrase(),
+            list(given)
+        ),
+    ))
+}
+
+fn outcome(delivery: &Delivery, event: &Event) -> Answer {
+    let (count, last) = (delivery.attempts.len(), delivery.attempts.last());
+    let cause = last.and_then(|attempt| attempt.detail.as_deref()).unwrap_or_default();
+    let detail = match delivery.status {
+        _ if event.is_too_large() => {
+            return (
+                "too_large",
+                format!(
+                    "It matched, but the payload of {} bytes fits no webhook ({BODY_BYTES} bytes). An agent can read it with events_get.",
+                    event.data.len()
+                ),
+            );
+        }
+        "delivered" => {
+            "It matched, and its callback acknowledged the event. If the agent did not act, look at the client.".into()
+        }
+        "pending" => "It matched, and the event is waiting for its first attempt or is in flight.".into(),
+        "retrying" => format!("It matched, and the event will be tried again. Attempt {count} failed because {cause}."),
+        "given_up" => {
+            format!("It matched, but the event was given up after {count} attempts. The last failed because {cause}.")
+        }
+        "declined" => format!("It matched, but its callback declined the event: {cause}."),
+        "dropped" => "It matched, but it ended or was suspended before the event was delivered.".into(),
+        "settled" => "It matched, and the event was acknowledged or given up; the history no longer says which.".into(),
+        _ => "It matched, but its callback was down for longer than the event could wait.".into(),
+    };
+    (delivery.status, detail)
+}

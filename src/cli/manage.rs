@@ -1,0 +1,402 @@
+//! The commands that are plain clients of the admin API.
+
+use std::collections::BTreeMap;
+
+use anyhow::{Context, Result};
+use awc::http::Method;
+use clap::{Args, Subcommand};
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
+use serde_json::{Value, json};
+
+use super::client::Client;
+use super::output::{self, cell, fields, json_line, say, table};
+
+#[derive(Args, Default)]
+pub struct Listing {
+    /// Only this workspace
+    #[arg(long, short)]
+    workspace: Option<String>,
+    /// Rows to show [default: 100]
+    #[arg(long)]
+    limit: Option<String>,
+    /// Go on from where the page before ended
+    #[arg(long)]
+    cursor: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub enum Logins {
+    /// List logins
+    List {
+        #[command(flatten)]
+        listing: Listing,
+        /// Only those of this subject of the external issuer
+        #[arg(long)]
+        subject: Option<String>,
+    },
+    /// Make a login, and print its key
+    Create {
+        name: String,
+        /// Such as sms:read,webhooks:write [default: every read scope of the catalog, and webhooks:write]
+        #[arg(long, short, alias = "scope", value_delimiter = ',')]
+        scopes: Vec<String>,
+        /// [default: default]
+        #[arg(long, short)]
+        workspace: Option<String>,
+        /// The workspaces that share one subscription limit [default: the workspace]
+        #[arg(long)]
+        organization: Option<String>,
+        /// Pin it to a filter's value, as in mailbox_id=mbx_1; repeat it for more
+        #[arg(long, value_name = "FILTER=VALUE")]
+        only: Vec<String>,
+    },
+    /// Replace a login's scopes
+    Scopes {
+        id: String,
+        #[arg(value_delimiter = ',', required = true)]
+        scopes: Vec<String>,
+    },
+    /// Revoke a login, or every login of a subject
+    #[command(alias = "delete")]
+    Revoke {
+        #[arg(required_unless_present = "subject", conflicts_with = "subject")]
+        id: Option<String>,
+        /// A subject of the external issuer
+        #[arg(long)]
+        subject: Option<String>,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum Keys {
+    /// List the keys
+    List(Listing),
+    /// Make a key, and print it
+    Create {
+        name: String,
+        /// A source key for * takes events for any workspace [default: default]
+        #[arg(long, short)]
+        workspace: Option<String>,
+    },
+    /// Delete a key
+    Delete { id: String },
+}
+
+#[derive(Subcommand)]
+pub enum Subscriptions {
+    /// List subscriptions
+    List {
+        #[command(flatten)]
+        listing: Listing,
+        /// Only those of the login with this id
+        #[arg(long)]
+        login: Option<String>,
+        /// Only those to this event type
+        #[arg(long)]
+        name: Option<String>,
+        /// Only those that mention this text
+        #[arg(long)]
+        search: Option<String>,
+    },
+    /// Show what a subscription's actor is doing
+    Show { id: String },
+    /// List those that have ended lately, and why
+    Ended(Listing),
+    /// Give its waiting retries an extra attempt now
+    Retry { id: String },
+    /// Send it one event again, or all that were given up since a time
+    Redeliver {
+        id: String,
+        #[arg(required_unless_present = "since", conflicts_with = "since")]
+        event_id: Option<String>,
+        /// A time such as 2027-01-31T09:30:00Z, or a duration such as 2h
+        #[arg(long)]
+        since: Option<String>,
+    },
+    /// Send it a test event
+    Test {
+        id: String,
+        /// The payload: a JSON object, or key=text and key:=json [default: made from the schema]
+        data: Vec<String>,
+    },
+    /// End it without telling its client
+    Delete { id: String },
+}
+
+#[derive(Args)]
+pub struct Which {
+    event_id: String,
+    /// Needed where the id is not unique
+    #[arg(long, short)]
+    workspace: Option<String>,
+    /// The event type; needed where the id is not unique
+    #[arg(long)]
+    name: Option<String>,
+}
+
+#[derive(Subcommand)]
+pub enum Events {
+    /// List recent events, newest first
+    List {
+        #[command(flatten)]
+        listing: Listing,
+        /// Only this event type
+        #[arg(long)]
+        name: Option<String>,
+    },
+    /// Show an event, whom it matched, and every attempt
+    Show(Which),
+    /// Say why a subscription did or did not get an event
+    Explain {
+        #[command(flatten)]
+        which: Which,
+        subscription: String,
+    },
+    /// List recently refused ingests and failed subscribes, with reasons
+    Refused(Listing),
+}
+
+/// A path with one more step, and a query of the values that are given.
+fn target(path: &str, step: &str, query: &[(&str, &Option<String>)]) -> String {
+    let pairs = query.iter().filter_map(|(key, value)| Some((key, value.as_ref()?)));
+    let query = url::form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish();
+    format!("{path}{}{}?{query}", if step.is_empty() { "" } else { "/" }, utf8_percent_encode(step, NON_ALPHANUMERIC))
+}
+
+pub struct Desk {
+    pub client: Client,
+    pub json: bool,
+}
+
+impl Desk {
+    /// Prints the answer as it came, or else what `describe` makes of it and of its text.
+    async fn ask(
+        &self,
+        method: Method,
+        target: &str,
+        body: &Value,
+        describe: impl FnOnce(&Value, &str) -> String,
+    ) -> Result<()> {
+        let text =
+            self.client.text(method, target, if body.is_null() { String::new() } else { body.to_string() }).await?;
+        let text = if text.is_empty() { "{}" } else { &text };
+        say(if self.json {
+            json_line(text)
+        } else {
+            describe(&serde_json::from_str(text).context("the answer is not JSON; is that a Rookery router?")?, text)
+        })
+    }
+
+    pub async fn act(&self, target: &str, body: &Value, describe: impl FnOnce(&Value) -> String) -> Result<()> {
+        self.ask(Method::POST, target, body, |answer, _| describe(answer)).await
+    }
+
+    async fn delete(&self, target: &str, done: &str) -> Result<()> {
+        self.ask(Method::DELETE, target, &Value::Null, |_, _| done.into()).await
+    }
+
+    async fn list(
+        &self,
+        path: &str,
+        listing: &Listing,
+        more: &[(&str, &Option<String>)],
+        columns: &[&str],
+    ) -> Result<()> {
+        let query =
+            [&[("workspace", &listing.workspace), ("limit", &listing.limit), ("cursor", &listing.cursor)], more]
+                .concat();
+        let describe = |page: &Value, _: &str| {
+            let rows = page["data"]
+                .as_array()
+                .filter(|rows| !rows.is_empty())
+                .map_or("There are none.".into(), |rows| table(rows, columns));
+            page["next_cursor"]
+                .as_str()
+                .map_or(rows.clone(), |cursor| format!("{rows}\nFor more, add --cursor {cursor}"))
+        };
+        self.ask(Method::GET, &target(path, "", &query), &Value::Null, describe).await
+    }
+
+    /// Only the key goes to standard output, so that a script can take it.
+    async fn create(&self, path: &str, body: &Value) -> Result<()> {
+        self.act(path, body, |made| {
+            eprintln!("Made {}. Its key is shown only now:", cell(&made["id"]));
+            cell(&made["key"])
+        })
+        .await
+    }
+
+    pub async fn logins(&self, command: Option<Logins>) -> Result<()> {
+        const PATH: &str = "/api/logins";
+        match command.unwrap_or(Logins::List { listing: Listing::default(), subject: None }) {
+            Logins::List { listing, subject } => {
+                self.list(PATH, &listing, &[("subject", &subject)], &["id", "name", "workspace", "client", "scopes"])
+                    .await
+            }
+            Logins::Create { name, mut scopes, workspace, organization, only } => {
+                if scopes.is_empty() {
+                    scopes = self
+                        .client
+                        .catalog()
+                        .await?
+                        .iter()
+                        .map(|kind| cell(&kind["scope"]))
+                        .chain([rookery_actors::login::WEBHOOK_SCOPE.into()])
+                        .collect();
+                }
+                let mut pins = BTreeMap::<_, Vec<Value>>::new();
+                for word in only {
+                    serde_json::from_str::<BTreeMap<String, Value>>(&output::object(&[word])?)?
+                        .into_iter()
+                        .for_each(|(filter, value)| pins.entry(filter).or_default().push(value));
+                }
+                self.create(PATH, &json!({ "name": name, "scopes": scopes, "workspace": workspace, "organization": organization, "only": pins })).await
+            }
+            Logins::Scopes { id, scopes } => {
+                self.ask(Method::PATCH, &target(PATH, &id, &[]), &json!({ "scopes": scopes }), |login, _| {
+                    fields(login, &["id", "name", "scopes"])
+                })
+                .await
+            }
+            Logins::Revoke { id, subject } => {
+                self.delete(&target(PATH, &id.unwrap_or_default(), &[("subject", &subject)]), "Revoked.").await
+            }
+        }
+    }
+
+    pub async fn keys(&self, path: &str, command: Option<Keys>) -> Result<()> {
+        match command.unwrap_or(Keys::List(Listing::default())) {
+            Keys::List(listing) => self.list(path, &listing, &[], &["id", "name", "workspace", "created_at"]).await,
+            Keys::Create { name, workspace } => {
+                self.create(path, &json!({ "name": name, "workspace": workspace })).await
+            }
+            Keys::Delete { id } => self.delete(&target(path, &id, &[]), "Deleted.").await,
+        }
+    }
+
+    pub async fn subscriptions(&self, command: Option<Subscriptions>) -> Result<()> {
+        const PATH: &str = "/api/subscriptions";
+        let action = |id: &str, action| target(PATH, id, &[]).replace('?', &format!("/{action}"));
+        match command.unwrap_or(Subscriptions::List {
+            listing: Listing::default(),
+            login: None,
+            name: None,
+            search: None,
+        }) {
+            Subscriptions::List { listing, login, name, search } => {
+                let columns = ["id", "client", "workspace", "name", "arguments", "status", "refresh_before"];
+                self.list(PATH, &listing, &[("login", &login), ("name", &name), ("search", &search)], &columns).await
+            }
+            Subscriptions::Show { id } => {
+                self.ask(Method::GET, &target("/debug/actors", &id, &[]), &Value::Null, |actor, _| {
+                    describe_actor(actor)
+                })
+                .await
+            }
+            Subscriptions::Ended(listing) => {
+                self.list("/api/ended-subscriptions", &listing, &[], &["id", "name", "ended_at", "reason", "detail"])
+                    .await
+            }
+            Subscriptions::Retry { id } => {
+                self.act(&action(&id, "retry"), &json!({}), |queued| {
+                    format!("Retries brought forward: {}.", queued["count"])
+                })
+                .await
+            }
+            Subscriptions::Redeliver { id, event_id, since } => {
+                self.act(&action(&id, "redeliver"), &json!({ "eventId": event_id, "since": since }), |queued| {
+                    format!("Events to be sent again: {}.", queued["count"])
+                })
+                .await
+            }
+            Subscriptions::Test { id, data } => {
+                let data = if data.is_empty() { Value::Null } else { serde_json::from_str(&output::object(&data)?)? };
+                self.act(&action(&id, "test"), &json!({ "data": data }), |queued| {
+                    format!("Sent. To see the attempt: rookery events show {}", cell(&queued["eventId"]))
+                })
+                .await
+            }
+            Subscriptions::Delete { id } => self.delete(&target(PATH, &id, &[]), "Deleted.").await,
+        }
+    }
+
+    pub async fn events(&self, command: Option<Events>) -> Result<()> {
+        const PATH: &str = "/api/events";
+        let one = |which: &Which, subscription| {
+            target(
+                PATH,
+                &which.event_id,
+                &[("workspace", &which.workspace), ("name", &which.name), ("subscription", &subscription)],
+            )
+        };
+        match command.unwrap_or(Events::List { listing: Listing::default(), name: None }) {
+            Events::List { listing, name } => {
+                self.list(
+                    PATH,
+                    &listing,
+                    &[("name", &name)],
+                    &["eventId", "workspace", "name", "accepted_at", "status", "bytes"],
+                )
+                .await
+            }
+            Events::Show(which) => self.ask(Method::GET, &one(&which, None), &Value::Null, describe_trace).await,
+            Events::Explain { which, subscription } => {
+                self.ask(Method::GET, &one(&which, Some(subscription)), &Value::Null, |trace, _| {
+                    cell(&trace["explanation"]["detail"])
+                })
+                .await
+            }
+            Events::Refused(listing) => {
+                self.list("/api/refusals", &listing, &[], &["at", "count", "kind", "who", "detail"]).await
+            }
+        }
+    }
+}
+
+fn describe_actor(actor: &Value) -> String {
+    let names = [
+        "id",
+        "client",
+        "workspace",
+        "login",
+        "name",
+        "arguments",
+        "url",
+        "status",
+        "refresh_before",
+        "dialect",
+        "in_flight",
+        "waiting",
+        "retrying",
+        "last_delivery_at",
+        "last_error_detail",
+    ];
+    let retries = actor["retries"].as_array().filter(|retries| !retries.is_empty());
+    fields(actor, &names)
+        + &retries
+            .map(|retries| format!("\n\n{}", table(retries, &["eventId", "attempt", "due_at"])))
+            .unwrap_or_default()
+}
+
+fn describe_trace(trace: &Value, text: &str) -> String {
+    let mut rows = Vec::new();
+    for delivery in trace["deliveries"].as_array().into_iter().flatten() {
+        let attempts =
+            delivery["attempts"].as_array().filter(|attempts| !attempts.is_empty()).cloned().unwrap_or(vec![json!({})]);
+        for mut row in attempts {
+            (row["subscription"], row["delivery"]) = (delivery["subscription"].clone(), delivery["status"].clone());
+            rows.push(row);
+        }
+    }
+    let deliveries = if rows.is_empty() {
+        "No webhook matched it. To learn why not: rookery events explain EVENT_ID SUBSCRIPTION".into()
+    } else {
+        table(&rows, &["subscription", "delivery", "at", "status", "duration_ms", "detail"])
+    };
+    let data = json_line(rookery_actors::json::member(text, "data").unwrap_or_default());
+    format!(
+        "{}\n{:13}{data}\n\n{deliveries}",
+        fields(trace, &["eventId", "workspace", "name", "timestamp", "accepted_at", "status"]),
+        "data"
+    )
+}

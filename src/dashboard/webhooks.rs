@@ -1,0 +1,157 @@
+//! The Webhooks list, and one subscription's page with its actions.
+
+use askama::Template;
+use rookery_actors::store::{Bounds, Order};
+
+use super::logos::initials;
+use super::{Outcome, ROWS, Visit, done, show as render};
+use crate::admin::actions::{self, Redelivery, TestEvent};
+use crate::admin::debug::{self, ActorView};
+use crate::admin::events::{self, Delivery, EventView};
+use crate::admin::recent::{self, EndedView};
+use crate::admin::subscriptions::{self, SubscriptionFilter};
+use crate::http::problem::Problem;
+
+const RECENT_EVENTS: usize = 20;
+
+impl ActorView {
+    /// The status, with what the actor knows of its callback.
+    fn health(&self) -> &'static str {
+        match (self.subscription.status, self.paced, self.last_error) {
+            ("active", true, _) => "down",
+            ("active", _, Some(_)) => "failing",
+            (status, ..) => status,
+        }
+    }
+
+    fn client(&self) -> &str {
+        self.subscription.client.as_deref().unwrap_or("Unnamed client")
+    }
+
+    fn initials(&self) -> String {
+        initials(self.subscription.client.as_deref().unwrap_or_default())
+    }
+
+    fn filters(&self) -> Vec<String> {
+        self.subscription
+            .arguments
+            .as_object()
+            .into_iter()
+            .flatten()
+            .map(|(name, value)| rookery_actors::json::shorten(&format!("{name} = {value}"), 200).into_owned())
+            .collect()
+    }
+
+    fn host(&self) -> &str {
+        self.subscription.url.split('/').nth(2).unwrap_or_default()
+    }
+}
+
+#[derive(Template)]
+#[template(path = "dashboard/webhooks.html")]
+struct List<'a> {
+    v: &'a Visit<'a>,
+    /// Each with whether its client has a logo.
+    rows: Vec<(ActorView, bool)>,
+    next_cursor: Option<String>,
+}
+
+pub(super) async fn list(v: &Visit<'_>) -> Outcome {
+    let filter = SubscriptionFilter {
+        workspace: v.query.given("workspace"),
+        login: v.query.given("login"),
+        name: v.query.given("name"),
+        search: v.query.given("search"),
+    };
+    let page = subscriptions::records(v.app, &v.operator, &filter, &v.paging()).await?;
+    let has_logos = page.data.iter().map(|record| record.client.as_ref().is_some_and(|client| client.logo.is_some()));
+    let rows = debug::views(v.app, &page.data, 0)
+        .await?
+        .into_iter()
+        .zip(has_logos)
+        .filter_map(|(actor, has_logo)| Some((actor?, has_logo)))
+        .collect();
+    render(&List { v, rows, next_cursor: page.next_cursor })
+}
+
+#[derive(Template)]
+#[template(path = "dashboard/ended.html")]
+struct EndedList<'a> {
+    v: &'a Visit<'a>,
+    rows: Vec<EndedView>,
+}
+
+pub(super) async fn ended(v: &Visit<'_>) -> Outcome {
+    render(&EndedList {
+        v,
+        rows: recent::ended(v.app, v.operator.workspace(), None, 4 * ROWS).await?.into_iter().map(Into::into).collect(),
+    })
+}
+
+#[derive(Template)]
+#[template(path = "dashboard/webhook.html")]
+struct One<'a> {
+    v: &'a Visit<'a>,
+    actor: ActorView,
+    deliveries: Vec<(EventView, Delivery)>,
+}
+
+pub(super) async fn show(v: &Visit<'_>, id: &str) -> Outcome {
+    let (app, reader) = (v.app, v.app.router.reader());
+    let actor = match debug::one(app, &v.operator, id).await {
+        Err(problem) if problem.status == 404 => {
+            let ended = recent::ended(
+                app,
+                v.operator.workspace(),
+                Some(id.parse().map_err(|_| subscriptions::missing(id))?),
+                1,
+            )
+            .await?;
+            return if ended.is_empty() {
+                Err(problem)
+            } else {
+                render(&EndedList { v, rows: ended.into_iter().map(Into::into).collect() })
+            };
+        }
+        actor => actor?,
+    };
+    let mut deliveries = Vec::new();
+    if let Ok((record, selector)) = actions::active(app, &v.operator, id).await {
+        app.router.write_history().await;
+        let Bounds { trimmed, head } = reader.log.bounds().await?;
+        for event in reader
+            .page(&selector, record.start.max(trimmed) + 1..=head, Order::NewestFirst, RECENT_EVENTS, usize::MAX)
+            .await?
+            .events
+        {
+            let mut entries = reader.log.history(event.position..=event.position, false).await?.0;
+            entries.retain(|entry| entry.subscription == record.id);
+            deliveries.push((event.as_ref().into(), events::delivery(app, record.id, &event, &entries).await?));
+        }
+    }
+    render(&One { v, actor, deliveries })
+}
+
+pub(super) async fn act(v: &Visit<'_>, id: &str, action: &str) -> Outcome {
+    let (app, operator) = (v.app, &v.operator);
+    let queued = match action {
+        "delete" => return subscriptions::remove(app, operator, id).await.and_then(|()| done("webhooks", action, 1)),
+        "retry" => actions::retry(app, operator, id).await?,
+        "redeliver" => {
+            actions::send_again(
+                app,
+                operator,
+                id,
+                Redelivery { event_id: v.form.given("eventId"), since: v.form.given("since") },
+            )
+            .await?
+        }
+        "test" => actions::test(app, operator, id, TestEvent::default()).await?,
+        _ => return Err(Problem::not_found("A subscription has no such action.")),
+    };
+    done(
+        &queued.event_id.map_or_else(|| format!("webhooks/{id}"), |event| format!("events/{event}")),
+        action,
+        queued.count,
+    )
+}
