@@ -2,11 +2,12 @@
 
 use std::collections::HashMap;
 use std::net::TcpListener;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use actix_web::dev::ServerHandle;
 use actix_web::web::Data;
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::registry::Registry;
@@ -22,7 +23,8 @@ use crate::http::body::Bodies;
 use crate::ingest::Provider;
 use crate::mcp::Site;
 use crate::secrets::Sealer;
-use crate::store::embedded::Embedded;
+use crate::store::Store;
+use crate::store::postgres::Node;
 use crate::{http, secrets, tls};
 
 /// Descriptors kept for the stores, DNS and the like.
@@ -35,7 +37,7 @@ pub struct App {
     pub config: Config,
     pub origin: Origin,
     pub router: Router,
-    pub store: Embedded,
+    pub store: Store,
     /// Without a trailing slash.
     pub public_url: String,
     /// The origins that browsers may call from, this server's own first.
@@ -58,6 +60,7 @@ pub struct Running {
     pub app: Data<App>,
     pub local_url: String,
     server: ServerHandle,
+    node: Option<Rc<Node>>,
 }
 
 impl App {
@@ -91,12 +94,16 @@ pub async fn start(config: Config, origin: Origin, admin_key: Option<String>) ->
         .map(|source| Ok((source.name.clone(), Provider::new(source)?.into())))
         .collect::<Result<_>>()?;
     let sites = config.endpoints.iter().map(|endpoint| Site::new(endpoint).map(Arc::new)).collect::<Result<_>>()?;
-    let store = Embedded::open(&config.storage)?;
+    let store = Store::open(&config.storage).await?;
+    let (log, state, sealer) = store.parts();
     let listen = &config.server.listen;
     let listener = http::bind(listen).with_context(|| {
         format!("cannot listen on {listen}; stop what uses that address, or set another server.listen")
     })?;
     let known_key = admin_key.map_or_else(|| secrets::find_admin_key(&config.storage.dir), |key| Ok(Some(key)))?;
+    if known_key.is_none() && store.cluster().is_some() {
+        bail!("the admin key is missing; give every node the same one in {}", secrets::ADMIN_VARIABLE);
+    }
     let admin_key = known_key.map_or_else(|| secrets::make_admin_key(&config.storage.dir), Ok)?;
 
     let (mut metrics, refused_ingests) = (Registry::with_prefix("rookery"), Counters::default());
@@ -110,15 +117,21 @@ pub async fn start(config: Config, origin: Origin, admin_key: Option<String>) ->
     let router = Router::start(Parts {
         settings: settings(&config, sockets),
         catalog: config.catalog.clone(),
-        log: store.log.clone(),
-        state: store.state.clone(),
+        log,
+        state,
         dialer: tls::dialer(&config.callbacks)?,
         metrics: Metrics::new(&mut metrics),
-        peers: None,
+        peers: store.cluster().map(|store| store.post.clone() as _),
     })
     .await?;
-    router.grant(Partitions::ALL, None);
-    router.adopt(Partitions::ALL).await?;
+    let node = match store.cluster() {
+        Some(store) => Some(Node::join(store, router.clone(), listener.local_addr()?.to_string(), &mut metrics).await?),
+        None => {
+            router.grant(Partitions::ALL, None);
+            router.adopt(Partitions::ALL).await?;
+            None
+        }
+    };
 
     let local_url = config.server.local_url(listener.local_addr()?);
     let public_url =
@@ -127,7 +140,7 @@ pub async fn start(config: Config, origin: Origin, admin_key: Option<String>) ->
         origins: origins(&config, &public_url, &local_url, &listener)?,
         bodies: Bodies::new(&config.limits),
         open_bodies: Bodies::new(&config.limits),
-        sealer: store.sealer.clone(),
+        sealer,
         auth: Authority::default(),
         dashboard: Default::default(),
         providers,
@@ -147,18 +160,34 @@ pub async fn start(config: Config, origin: Origin, admin_key: Option<String>) ->
     let server = http::serve(app.clone(), listener, connections)?;
     let handle = server.handle();
     actix_web::rt::spawn(server);
-    Ok(Running { app, local_url, server: handle })
+    Ok(Running { app, local_url, server: handle, node })
 }
 
 impl Running {
+    /// Returns, with the reason, if the process has to start again from its stores.
+    pub async fn failed(&self) -> &'static str {
+        let went_back = self.app.store.cluster().map(|store| store.log.went_back.clone()).unwrap_or_default();
+        tokio::select! {
+            () = self.app.router.failed() => "the routing core panicked",
+            () = went_back.cancelled() => "the database has gone back to an earlier state",
+        }
+    }
+
     /// Takes no more requests, lets attempts in flight end within their timeout, and checkpoints.
     pub async fn stop(self) -> Result<()> {
         let App { router, store, config, .. } = &**self.app;
         router.closing().cancel();
-        let ((), _) = tokio::join!(self.server.stop(true), router.wind_down(Partitions::ALL, config.callbacks.timeout));
-        let checkpointed = router.checkpoint().await;
-        store.log.close().await;
-        checkpointed.context("the last checkpoint failed, so the next start repeats some deliveries")
+        let checkpointed = if let Some(node) = &self.node {
+            let ((), left) = tokio::join!(self.server.stop(true), node.leave());
+            left.and(node.sign_off().await)
+        } else {
+            let _ = tokio::join!(self.server.stop(true), router.wind_down(Partitions::ALL, config.callbacks.timeout));
+            router.checkpoint().await
+        };
+        if let Store::Embedded(store) = store {
+            store.log.close().await;
+        }
+        checkpointed.context("the last checkpoint failed, so some deliveries will be repeated")
     }
 }
 

@@ -42,6 +42,7 @@ pub struct Key {
 
 impl Record for Key {
     const KIND: &str = "key";
+    const IS_FIXED: bool = true;
 
     fn id(&self) -> &str {
         &self.id
@@ -78,7 +79,7 @@ impl Key {
         let is_its = |key: &Self| {
             key.is(kind) && hex::decode(&key.hash).is_ok_and(|hash| hash.ct_eq(&Sha256::digest(text)).into())
         };
-        Ok(directory.get_fixed(id).await?.filter(is_its))
+        Ok(directory.get(id).await?.filter(is_its))
     }
 }
 

@@ -1,5 +1,9 @@
 //! Shared pieces of this crate's unit tests.
 
+#[allow(dead_code, reason = "the black-box tests use the rest")]
+#[path = "../tests/black_box/support/postgres.rs"]
+pub mod postgres;
+
 use std::path::Path;
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;

@@ -9,6 +9,8 @@ use crate::store::{Document, DocumentWrite, StateStore, StoreError, StoreResult}
 
 pub trait Record: Serialize + DeserializeOwned {
     const KIND: &str;
+    /// A record that never changes once written may be cached. A removal is still in force when it returns.
+    const IS_FIXED: bool = false;
 
     fn id(&self) -> &str;
 
@@ -23,12 +25,8 @@ pub struct Directory(pub Arc<dyn StateStore>);
 
 impl Directory {
     pub async fn get<R: Record>(&self, id: &str) -> StoreResult<Option<R>> {
-        self.0.document(R::KIND, id).await?.as_deref().map(decode).transpose()
-    }
-
-    /// Like `get`, for a record that never changes once written. A removal is still in force when it returns.
-    pub async fn get_fixed<R: Record>(&self, id: &str) -> StoreResult<Option<R>> {
-        self.0.fixed_document(R::KIND, id).await?.as_deref().map(decode).transpose()
+        let read = if R::IS_FIXED { self.0.fixed_document(R::KIND, id) } else { self.0.document(R::KIND, id) };
+        read.await?.as_deref().map(decode).transpose()
     }
 
     /// Up to `limit` records with all of `tags`, in the order of their ids, from after the id `after`.
@@ -52,7 +50,10 @@ impl Directory {
             let record = change(old.as_deref().map(decode).transpose()?);
             let new = record.as_ref().map(encode).transpose()?;
             if old.as_deref() == new.as_ref()
-                || self.0.write_document(DocumentWrite { kind: R::KIND, id: id.into(), old, new }).await?
+                || self
+                    .0
+                    .write_document(DocumentWrite { kind: R::KIND, id: id.into(), old, new, is_fixed: R::IS_FIXED })
+                    .await?
             {
                 return Ok(record);
             }

@@ -85,11 +85,15 @@ impl Tenure {
         Some(Flight(flying)).filter(|_| self.holds(id))
     }
 
-    /// Lets no attempt begin, and waits up to `grace` for those in flight.
-    pub async fn end(&self, partitions: Partitions, grace: Duration) {
+    /// Lets no attempt begin, waits up to `grace` for those in flight, and returns the partitions that still have some.
+    pub async fn end(&self, partitions: Partitions, grace: Duration) -> Partitions {
         self.grant(partitions, Some(self.origin));
         let began = Instant::now();
-        while began.elapsed() < grace && partitions.iter().any(|partition| self.flying[partition].load(SeqCst) > 0) {
+        loop {
+            let busy: Partitions = partitions.iter().filter(|number| self.flying[*number].load(SeqCst) > 0).collect();
+            if busy.is_empty() || began.elapsed() >= grace {
+                return busy;
+            }
             tokio::time::sleep(Duration::from_millis(5)).await;
         }
     }

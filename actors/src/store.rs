@@ -67,7 +67,8 @@ pub trait EventLog: Send + Sync {
     /// The bounds, including every append that has returned anywhere.
     async fn bounds(&self) -> StoreResult<Bounds>;
 
-    fn epochs(&self) -> &Epochs;
+    /// The epochs of every position that this process knows.
+    fn epochs(&self) -> Arc<Epochs>;
 
     /// The next events held after `after`, as many as are cheap to read and at most `limit`.
     async fn read(&self, after: Position, limit: usize) -> StoreResult<Vec<Arc<Event>>>;
@@ -118,6 +119,8 @@ pub struct DocumentWrite {
     pub id: String,
     pub old: Option<Arc<Document>>,
     pub new: Option<Document>,
+    /// Whether it is read with `fixed_document`.
+    pub is_fixed: bool,
 }
 
 /// Replaces a subscription, if it still has the revision `old`. A new generation is stored with its first progress.

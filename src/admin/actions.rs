@@ -120,7 +120,7 @@ fn moment(text: &str) -> Result<Moment, Problem> {
 
 /// The events that were given up since then, and have not been delivered again.
 async fn given_up_since(app: &App, record: &Subscription, since: Moment) -> Result<Vec<Position>, Problem> {
-    app.router.write_history().await;
+    app.router.gather_history().await;
     let log = &app.router.reader().log;
     let (bounds, mut positions) = (log.bounds().await?, BTreeSet::new());
     let mut after = bounds.trimmed;

@@ -234,7 +234,7 @@ pub async fn find(app: &App, operator: &Operator, id: &str, filter: &EventFilter
 
 /// The event's history for each subscription that has some, or that it was routed to.
 pub async fn history(app: &App, event: &Event) -> Result<BTreeMap<SubscriptionId, Vec<Entry>>, Problem> {
-    app.router.write_history().await;
+    app.router.gather_history().await;
     let mut by_subscription = BTreeMap::<_, Vec<_>>::new();
     for entry in app.router.reader().log.history(event.position..=event.position, false).await?.0 {
         by_subscription.entry(entry.subscription).or_default().push(entry);

@@ -60,8 +60,11 @@ pub async fn back_up(
     if !dir.is_absolute() {
         return Err(Problem::unprocessable("`dir` must be an absolute path on the router's machine."));
     }
+    let crate::store::Store::Embedded(store) = &app.store else {
+        return Err(Problem::unprocessable("This router's data is in PostgreSQL; back it up with pg_dump."));
+    };
     app.router.checkpoint().await?;
-    app.store.back_up(&dir).await.map_err(|error| Problem::unprocessable(format!("No backup was made: {error:#}.")))?;
+    store.back_up(&dir).await.map_err(|error| Problem::unprocessable(format!("No backup was made: {error:#}.")))?;
     Ok(HttpResponse::Created().json(json!({ "dir": dir })))
 }
 

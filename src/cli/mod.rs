@@ -94,6 +94,8 @@ enum Command {
         /// A new folder, on the router's machine
         dir: PathBuf,
     },
+    /// Copy a stopped router's data folder into the empty database of storage.postgres
+    Migrate,
     /// Print the completion script for a shell
     Completions { shell: clap_complete::Shell },
 }
@@ -150,6 +152,7 @@ async fn run(Cli { command, common, public_url }: Cli) -> Result<()> {
             };
             desk()?.act("/api/backups", &json!({ "dir": std::path::absolute(dir)? }), report).await
         }
+        Command::Migrate => setup::migrate(&origin).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();
             clap_complete::generate(shell, &mut Cli::command(), "rookery", &mut script);

@@ -71,3 +71,18 @@ pub fn check(origin: &Origin) -> Result<()> {
         config.endpoints.len()
     ))
 }
+
+pub async fn migrate(origin: &Origin) -> Result<()> {
+    let storage = crate::config::load(origin)?.storage;
+    let (dir, url) = (storage.dir.display(), &storage.postgres);
+    let Some(url) = url else { anyhow::bail!("set storage.postgres to the database that is to get the data of {dir}") };
+    anyhow::ensure!(storage.dir.join("state").exists(), "{dir} is not a data folder; set storage.dir to one");
+    let from = crate::store::embedded::Embedded::open(&storage)?;
+    let copied = crate::store::postgres::migrate(&from, url).await;
+    from.log.close().await;
+    let (events, subscriptions) = copied?;
+    say(format!(
+        "Copied {events} events and {subscriptions} subscriptions, with every login and key. {dir} is no longer needed\n\
+         once each node has its secret key in ROOKERY_SECRET_KEY and its admin key in ROOKERY_ADMIN_KEY."
+    ))
+}

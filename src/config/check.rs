@@ -48,6 +48,10 @@ pub fn check(config: &Config, mistakes: &mut Mistakes) {
         mistakes.add("callbacks.ca_file", format!("{error:#}"));
     }
 
+    if let Some(Err(error)) = storage.postgres.as_deref().map(crate::store::postgres::Address::parse) {
+        mistakes.add("storage.postgres", format!("{error:#}"));
+    }
+
     let durations = [
         ("storage.retention", storage.retention),
         ("leases.min", leases.min),

@@ -92,6 +92,7 @@ impl Server {
 #[serde(default, deny_unknown_fields)]
 pub struct Storage {
     pub dir: PathBuf,
+    pub postgres: Option<String>,
     #[serde(with = "humantime_serde")]
     pub retention: Duration,
     pub min_free: ByteSize,
@@ -104,6 +105,7 @@ impl Default for Storage {
     fn default() -> Self {
         Self {
             dir: "data".into(),
+            postgres: None,
             retention: minutes(24 * 60),
             min_free: ByteSize::mib(512),
             max_size: None,

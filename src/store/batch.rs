@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use rookery_actors::cursor::{Epochs, Position};
 use rookery_actors::event::Event;
 use rookery_actors::key::Key;
-use rookery_actors::store::{Appended, StoreError, StoreResult};
+use rookery_actors::store::{Appended, Bounds, StoreError, StoreResult};
 use rookery_actors::time::Moment;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
@@ -61,6 +61,12 @@ impl Batch {
     /// The events that the log might already have.
     pub fn with_source_ids(&self) -> impl Iterator<Item = (Key, &Event)> {
         self.appends.iter().flat_map(|append| &append.events).filter_map(|event| Some((event.id_key()?, event)))
+    }
+
+    /// Where those would be whose ids the log itself has made.
+    pub fn made_positions(&self, Bounds { trimmed, head }: Bounds) -> impl Iterator<Item = Position> {
+        let positions = self.with_source_ids().filter_map(|(_, event)| Some(event.id.place()?.position));
+        positions.filter(move |position| (trimmed + 1..=head).contains(position))
     }
 
     /// Places the events after `head`, but for repeats of each other and of the stored events in `known`.

@@ -226,7 +226,10 @@ async fn checkpoints_hold(state: &dyn StateStore) {
 async fn documents(state: &dyn StateStore) {
     let document = |body: &str, tag: &str| Document { tags: vec![tag.into()], body: body.into() };
     let write = async |id: &str, old: Option<Document>, new| {
-        state.write_document(DocumentWrite { kind: "kind", id: id.into(), old: old.map(Arc::new), new }).await.unwrap()
+        state
+            .write_document(DocumentWrite { kind: "kind", id: id.into(), old: old.map(Arc::new), new, is_fixed: true })
+            .await
+            .unwrap()
     };
     for id in ["c", "a", "b", "B"] {
         assert!(write(id, None, Some(document(id, "x"))).await);

@@ -48,7 +48,7 @@ impl EventLog for Poisoned {
     async fn bounds(&self) -> StoreResult<Bounds> {
         self.0.bounds().await
     }
-    fn epochs(&self) -> &Epochs {
+    fn epochs(&self) -> Arc<Epochs> {
         self.0.epochs()
     }
     async fn read(&self, after: Position, limit: usize) -> StoreResult<Vec<Arc<Event>>> {

@@ -7,17 +7,66 @@ mod contract;
 pub mod embedded;
 #[cfg(test)]
 mod faults;
+pub mod postgres;
 mod recent;
 mod turns;
 
 use std::path::Path;
+use std::sync::Arc;
 
-use anyhow::{Result, bail};
+use anyhow::{Context, Result, bail};
+use bytesize::ByteSize;
 use rookery_actors::cursor::Position;
-use rookery_actors::store::Order;
+use rookery_actors::store::{EventLog, Order, StateStore, StoreError, StoreResult};
+
+use self::embedded::Embedded;
+use self::postgres::Postgres;
+use crate::config::Storage;
+use crate::secrets::{SECRET_VARIABLE, Sealer};
 
 /// The version of everything stored. A change to a stored form raises it and brings a migration.
 const FORMAT: u64 = 1;
+/// A segment of the log is sealed after this share of the retention time, so that space is freed in small steps.
+const SEGMENTS_PER_RETENTION: u32 = 12;
+/// The most positions in one row of an index.
+const ROW_POSITIONS: usize = 256;
+
+pub enum Store {
+    Embedded(Embedded),
+    Postgres(Postgres),
+}
+
+impl Store {
+    pub async fn open(settings: &Storage) -> Result<Self> {
+        let Some(url) = &settings.postgres else { return Embedded::open(settings).map(Self::Embedded) };
+        let sealer = Sealer::find(&settings.dir)?.with_context(|| {
+            format!(
+                "the secret key is missing; give every node the same one in {SECRET_VARIABLE}, which `openssl rand -base64 32` can make"
+            )
+        })?;
+        Postgres::open(url, settings, sealer).await.map(Self::Postgres)
+    }
+
+    pub fn parts(&self) -> (Arc<dyn EventLog>, Arc<dyn StateStore>, Sealer) {
+        match self {
+            Self::Embedded(store) => (store.log.clone(), store.state.clone(), store.sealer.clone()),
+            Self::Postgres(store) => (store.log.clone(), store.state.clone(), store.sealer.clone()),
+        }
+    }
+
+    pub fn cluster(&self) -> Option<&Postgres> {
+        if let Self::Postgres(store) = self { Some(store) } else { None }
+    }
+}
+
+fn require_within(max_size: Option<ByteSize>, bytes: u64) -> StoreResult<()> {
+    match max_size {
+        Some(max_size) if bytes >= max_size.0 => Err(StoreError::Full(format!(
+            "the event log has reached storage.max_size ({max_size}), and has room again as events leave retention"
+        ))),
+        _ => Ok(()),
+    }
+}
 
 fn require_format(store: &str, found: u64) -> Result<()> {
     if found != FORMAT {

@@ -81,7 +81,7 @@ fn only_a_token_of_the_issuer_for_this_audience_is_taken() {
     let symmetric = jsonwebtoken::encode(
         &Header { kid: Some("first".into()), ..Header::default() },
         &good,
-        &EncodingKey::from_secret(signer.1.public_key_raw()),
+        &EncodingKey::from_secret(signer.1.public_key_raw()).unwrap(),
     )
     .unwrap();
     let unsigned = format!("{}.{}.", BASE64.encode(r#"{"alg":"none"}"#), BASE64.encode(good.to_string()));

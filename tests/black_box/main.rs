@@ -3,6 +3,7 @@
 mod admin;
 mod callbacks;
 mod catalog;
+mod cluster;
 mod commands;
 mod configuration;
 mod dashboard;

@@ -78,7 +78,7 @@ pub struct EventType {
     filters: Arc<[Filter]>,
     pub(crate) fields: Arc<[Field]>,
     /// Every layout that stored events of this type can have, the current one included.
-    layouts: Vec<Layout>,
+    pub(crate) layouts: Vec<Layout>,
     pub(crate) keep: Option<Keep>,
     pub(crate) payload: Option<Arc<Validator>>,
     input: Arc<Validator>,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use actix::{ActorFutureExt, AsyncContext, Context, Handler, Message, MessageResult, WrapFuture};
+use rustc_hash::FxHashMap;
 use tokio::sync::{Notify, OwnedSemaphorePermit, mpsc, oneshot};
 
 use super::Registry;
@@ -249,6 +250,21 @@ impl Handler<Whereabouts> for Registry {
 
     fn handle(&mut self, _: Whereabouts, _: &mut Context<Self>) -> Self::Result {
         MessageResult((self.routed, self.partitions))
+    }
+}
+
+/// Answers with the revision of the record that each actor runs on.
+#[derive(Message)]
+#[rtype("FxHashMap<SubscriptionId, u64>")]
+pub struct Revisions;
+
+impl Handler<Revisions> for Registry {
+    type Result = MessageResult<Revisions>;
+
+    fn handle(&mut self, _: Revisions, _: &mut Context<Self>) -> Self::Result {
+        MessageResult(
+            self.members.iter().map(|(_, member)| (member.live.record.id, member.live.record.revision)).collect(),
+        )
     }
 }
 

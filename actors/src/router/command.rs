@@ -32,6 +32,10 @@ pub enum Command {
     },
     /// To every router: what it has lately refused or ignored.
     Notices,
+    /// To every router: the attempts that have gathered go to the history now.
+    WriteHistory,
+    /// To every router: events may now have a layout that is not in its own catalog.
+    LearnLayouts,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -90,6 +94,8 @@ impl Router {
                 }
                 None => Reply::Nothing,
             },
+            Command::WriteHistory => self.write_history().await.map(|()| Reply::Nothing)?,
+            Command::LearnLayouts => self.put_in_force(None).await.map(|_| Reply::Nothing)?,
             Command::Notices => Reply::Notices(self.0.notices.list()),
             Command::Ended { id, ref workspace, limit } => {
                 let is_wanted = |ended: &&Ended| {

@@ -270,12 +270,22 @@ impl Router {
 
     /// Puts a new catalog in force, ends what it no longer allows, and says whether anything changed.
     pub async fn reload(&self, catalog: Catalog) -> StoreResult<bool> {
+        if let Some(peers) = &self.0.peers {
+            with_layouts(self.directory(), catalog.clone()).await?;
+            peers.ask_others(&Command::LearnLayouts).await?;
+        }
+        self.put_in_force(Some(catalog)).await
+    }
+
+    /// Without a catalog, the present one is put in force again with the layouts that are stored now.
+    async fn put_in_force(&self, catalog: Option<Catalog>) -> StoreResult<bool> {
         let router = self.clone();
         detached(async move {
             let _reloading = router.0.reloading.lock().await;
-            let (old, new) = (router.catalog(), with_layouts(router.directory(), catalog).await?);
+            let old = router.catalog();
+            let new = with_layouts(router.directory(), catalog.unwrap_or_else(|| Catalog::clone(&old))).await?;
             let is_kept = |kind: &Arc<crate::catalog::EventType>| {
-                new.get(&kind.name).is_ok_and(|now| now.definition == kind.definition)
+                new.get(&kind.name).is_ok_and(|now| now.definition == kind.definition && now.layouts == kind.layouts)
             };
             router.0.selecting.store(new.clone());
             let (_, partitions) = router.whereabouts().await?;
@@ -283,7 +293,7 @@ impl Router {
                 let subscriptions = router.state().subscriptions(&[tag::name(&kind.name)], None, usize::MAX).await?;
                 let own = subscriptions.into_iter().filter(|record| partitions.contain(record.id));
                 iter(own)
-                    .map(|record| router.refresh(record.id))
+                    .map(|record| router.refresh_here(record.id, None))
                     .buffer_unordered(CHANGES_AT_ONCE)
                     .try_for_each(async |_| Ok(()))
                     .await?;

@@ -17,7 +17,7 @@ use crate::catalog::{Catalog, Selector};
 use crate::cursor::Position;
 use crate::login::Login;
 use crate::refusal::Refusal;
-use crate::registry::{Adopt, Apply, Release};
+use crate::registry::{Adopt, Apply, Release, Revisions};
 use crate::store::{Saved, StoreError, StoreResult, SubscriptionWrite, Written};
 use crate::subscription::{Launch, Live, Partitions, Status, Subscription, SubscriptionId};
 use crate::time::Moment;
@@ -158,10 +158,7 @@ impl Router {
         while stored.peek().is_some() {
             let (mut launches, mut unsettled, now) = (Vec::new(), Vec::new(), Moment::now());
             for Saved { subscription: record, progress, routed } in stored.by_ref().take(ADOPTED_AT_ONCE) {
-                if !logins.contains_key(&record.login) {
-                    logins.insert(record.login.clone(), Login::in_force(self.directory(), &record.login).await?);
-                }
-                match judge(&record, logins[&record.login].as_ref(), &catalog, now) {
+                match judge(&record, self.login_of(&record, &mut logins).await?, &catalog, now) {
                     Judgement::Run(selector) => {
                         launches.push(Launch { live: Arc::new(Live { record, selector }), progress, saved: routed })
                     }
@@ -188,11 +185,40 @@ impl Router {
         self.0.registry.send(Adopt { launches: Vec::new(), complete: partitions }).await.map_err(StoreError::failed)
     }
 
+    /// Refreshes what runs here and no longer agrees with the store, as when a router died between the two steps.
+    pub async fn reconcile(&self) -> StoreResult<()> {
+        self.0.streams.recheck(None);
+        let mut running = self.0.registry.send(Revisions).await.map_err(StoreError::failed)?;
+        let (catalog, mut logins, mut stale) = (self.0.selecting.load_full(), HashMap::new(), Vec::new());
+        for Saved { subscription: record, .. } in self.state().saved_in(self.whereabouts().await?.1).await? {
+            let login = self.login_of(&record, &mut logins).await?;
+            // A pin is part of the selector, and can change while the record does not.
+            let is_current = running.remove(&record.id) == Some(record.revision)
+                && login.is_none_or(|login| login.only.is_empty())
+                && matches!(judge(&record, login, &catalog, Moment::now()), Judgement::Run(_));
+            stale.extend((!is_current).then_some(record.id));
+        }
+        let refreshes = iter(stale.into_iter().chain(running.into_keys())).map(|id| self.refresh_here(id, None));
+        refreshes.buffer_unordered(CHANGES_AT_ONCE).try_for_each(async |_| Ok(())).await
+    }
+
+    async fn login_of<'a>(
+        &self,
+        record: &Subscription,
+        known: &'a mut HashMap<Box<str>, Option<Login>>,
+    ) -> StoreResult<Option<&'a Login>> {
+        if !known.contains_key(&record.login) {
+            known.insert(record.login.clone(), Login::in_force(self.directory(), &record.login).await?);
+        }
+        Ok(known[&record.login].as_ref())
+    }
+
     /// Begins no more attempts for `partitions`, waits up to `grace` for those in flight, and checkpoints.
-    pub async fn wind_down(&self, partitions: Partitions, grace: Duration) -> StoreResult<()> {
-        self.0.shared.tenure.end(partitions, grace).await;
-        self.write_history().await;
-        self.checkpoint().await
+    /// Returns the partitions that still had some in flight.
+    pub async fn wind_down(&self, partitions: Partitions, grace: Duration) -> StoreResult<Partitions> {
+        let busy = self.0.shared.tenure.end(partitions, grace).await;
+        let _ = self.write_history().await;
+        self.checkpoint().await.map(|()| busy)
     }
 
     /// Stops the actors of partitions that are no longer this router's.

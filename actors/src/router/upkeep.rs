@@ -6,7 +6,7 @@ use futures_util::StreamExt;
 use tokio::sync::mpsc;
 use tokio::time::MissedTickBehavior;
 
-use super::{CHANGES_AT_ONCE, Router};
+use super::{CHANGES_AT_ONCE, Command, Router};
 use crate::registry::ClockStepped;
 use crate::store::StoreResult;
 use crate::subscription::SubscriptionId;
@@ -34,7 +34,7 @@ impl Router {
         tokio::join!(
             futures_util::stream::poll_fn(|task| overs.poll_recv(task)).for_each_concurrent(CHANGES_AT_ONCE, reap),
             every(CHECKPOINT_EVERY, "checkpoints", async || self.checkpoint().await),
-            every(Duration::from_millis(900), "history", async || self.try_write_history().await),
+            every(Duration::from_millis(900), "history", async || self.write_history().await),
             every(Duration::from_secs(1), "retention", async || self.trim().await),
             every(Duration::from_secs(1), "measuring the backlog", async || self.measure_backlog().await),
             every(Duration::from_secs(1), "watching the clock", watch_clock),
@@ -49,12 +49,12 @@ impl Router {
         .await
     }
 
-    /// Writes the attempts that have gathered, so that a read of the history sees them.
-    pub async fn write_history(&self) {
-        let _ = self.try_write_history().await;
+    /// Has every router write the attempts that have gathered, so that a read of the history sees them.
+    pub async fn gather_history(&self) {
+        let _ = self.ask_all(Command::WriteHistory).await;
     }
 
-    async fn try_write_history(&self) -> StoreResult<()> {
+    pub(super) async fn write_history(&self) -> StoreResult<()> {
         let _writing = self.0.writing_history.lock().await;
         let entries = std::mem::take(&mut *self.0.shared.journal.lock());
         let count = entries.len() as u64;

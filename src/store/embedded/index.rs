@@ -18,12 +18,12 @@ use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
 use super::reopening::{Reopening, open_expendable};
+use crate::store::ROW_POSITIONS;
 
 /// Under (key, last position): how far before that last each earlier position lies, oldest first.
 const POSTINGS: TableDefinition<(Key, Position), &[u8]> = TableDefinition::new("postings");
 /// The epoch and position up to which the file is complete.
 const THROUGH: TableDefinition<(), (u64, Position)> = TableDefinition::new("through");
-const ROW_POSITIONS: usize = 256;
 /// A table in memory is written once it is this large. That also bounds what a restart has to read again.
 const TABLE_ENTRIES: usize = 200_000;
 const TABLE_EVENT_BYTES: usize = 256 * 1024 * 1024;

@@ -36,7 +36,7 @@ pub struct Files {
     pub history: History,
     pub recent: Recent,
     pub bounds: watch::Sender<Bounds>,
-    pub epochs: Epochs,
+    pub epochs: Arc<Epochs>,
     /// The error of the latest write, until one succeeds.
     pub trouble: Mutex<Option<StoreError>>,
 }
@@ -61,12 +61,8 @@ impl Files {
     }
 
     pub fn require_room(&self) -> StoreResult<()> {
-        match self.settings.max_size {
-            Some(max_size) if self.segments.bytes().1 >= max_size.0 => Err(StoreError::Full(format!(
-                "the event log has reached storage.max_size ({max_size}), and has room again as events leave retention"
-            ))),
-            _ => self.require_free_space(),
-        }
+        crate::store::require_within(self.settings.max_size, self.segments.bytes().1)?;
+        self.require_free_space()
     }
 
     fn holds(&self, position: Position) -> bool {
@@ -112,7 +108,7 @@ impl EmbeddedLog {
             history: History::new(&dir.join("history.redb"), settings.history_size.0),
             recent: Recent::new(cache * 3 / 4),
             bounds: watch::Sender::new(Bounds { trimmed, head }),
-            epochs,
+            epochs: epochs.into(),
             trouble: Mutex::default(),
         });
         let jobs = Writer::start(files.clone())?;
@@ -167,8 +163,8 @@ impl EventLog for EmbeddedLog {
         Ok(*self.files.bounds.borrow())
     }
 
-    fn epochs(&self) -> &Epochs {
-        &self.files.epochs
+    fn epochs(&self) -> Arc<Epochs> {
+        self.files.epochs.clone()
     }
 
     async fn read(&self, after: Position, limit: usize) -> StoreResult<Vec<Arc<Event>>> {

@@ -142,7 +142,7 @@ impl Group<'_> {
         Written::Done
     }
 
-    fn document(&mut self, DocumentWrite { kind, id, old, new }: DocumentWrite) -> bool {
+    fn document(&mut self, DocumentWrite { kind, id, old, new, .. }: DocumentWrite) -> bool {
         let (mut tables, new) = (self.tables.write(), new.map(Arc::new));
         if tables.document(kind, &id) != old.as_ref() {
             return false;

@@ -13,12 +13,11 @@ use tokio::sync::oneshot;
 
 use super::index::Sweep;
 use super::log::Files;
+use crate::store::SEGMENTS_PER_RETENTION;
 use crate::store::batch::{Append, Batch};
 
 /// A file is sealed at this size, which bounds the repair after a crash.
 const SEGMENT_BYTES: usize = 128 * 1024 * 1024;
-/// A file is also sealed after this share of the retention time, so that space is freed in small steps.
-const SEGMENTS_PER_RETENTION: u32 = 12;
 /// With this many tables of the index unwritten, appends wait for it.
 const UNWRITTEN_TABLES: usize = 3;
 const INDEX_PATIENCE: Duration = Duration::from_secs(10);
@@ -124,16 +123,10 @@ impl Writer {
             self.roll()?;
         }
         let files = self.files.clone();
-        let Bounds { trimmed, head } = *files.bounds.borrow();
+        let bounds @ Bounds { trimmed, head } = *files.bounds.borrow();
         let mut positions =
             files.index.search_ranges(batch.with_source_ids().map(|(key, _)| key..=key), trimmed, usize::MAX)?;
-        positions.extend(
-            batch
-                .with_source_ids()
-                .filter_map(|(_, event)| event.id.place())
-                .map(|place| place.position)
-                .filter(|position| (trimmed + 1..=head).contains(position)),
-        );
+        positions.extend(batch.made_positions(bounds));
         let known =
             positions.into_iter().filter_map(|position| files.get(position).transpose()).collect::<Result<_>>()?;
         self.accepted_at = self.accepted_at.max(Moment::now());

@@ -3,6 +3,7 @@
 pub mod agent;
 pub mod hook;
 pub mod http;
+pub mod postgres;
 pub mod process;
 pub mod signing;
 
@@ -30,6 +31,8 @@ filters.tag = { field = "/meta/tags" }
 "#;
 pub const SCOPES: [&str; 7] =
     ["notes:read", "mailbox:read", "emails:read", "sms:read", "whatsapp:read", "amb:read", "webhooks:write"];
+/// With the URL of a server in this variable, up to its last slash, each rig gets a database there.
+pub const ON_POSTGRES: &str = "ROOKERY_TEST_POSTGRES";
 /// Eight retries that take no time.
 pub const QUICK_RETRIES: (&str, &str) = ("CALLBACKS__RETRY_DELAYS", "20ms,20ms,20ms,20ms,20ms,20ms,20ms,20ms");
 /// One retry that no test waits for.
@@ -88,7 +91,12 @@ impl Rig {
             ("CALLBACKS__CA_FILE", "ca.pem"),
             ("STORAGE__MIN_FREE", "1MiB"),
         ];
-        let (process, hook) = (Process::new(config, &[&base, settings].concat()), Hook::start("127.0.0.1:0", true));
+        let (mut process, hook) = (Process::new(config, &[&base, settings].concat()), Hook::start("127.0.0.1:0", true));
+        if let Ok(server) = std::env::var(ON_POSTGRES) {
+            let database = format!("test_{}", rand::random::<u64>());
+            postgres::sql(&format!("{server}postgres"), &format!("CREATE DATABASE {database}"));
+            process.use_postgres(&format!("{server}{database}"));
+        }
         std::fs::write(process.path("ca.pem"), &hook.certificate.pem).unwrap();
         Self { process, hook, source: String::new() }
     }
@@ -107,12 +115,7 @@ impl Rig {
     }
 
     pub fn start_again(&mut self) {
-        let address = self.process.url.rsplit('/').next().unwrap().to_owned();
-        self.process.set("SERVER__LISTEN", &address);
-        // Another test's connection can hold the port for a moment.
-        until("the router to start", || {
-            self.process.try_start().inspect_err(|log| assert!(log.contains("cannot listen"), "{log}")).ok()
-        });
+        self.process.start_again();
     }
 
     pub fn url(&self, path: &str) -> String {

@@ -54,6 +54,11 @@ impl Process {
         self.variables.push((format!("ROOKERY_{name}"), value.into()));
     }
 
+    pub fn use_postgres(&mut self, url: &str) {
+        self.set("STORAGE__POSTGRES", url);
+        self.set("SECRET_KEY", &format!("{}=", "A".repeat(43)));
+    }
+
     pub fn path(&self, name: &str) -> PathBuf {
         self.folder.path().join(name)
     }
@@ -102,6 +107,21 @@ impl Process {
 
     pub fn start(&mut self) {
         self.try_start().unwrap_or_else(|log| panic!("it did not start:\n{log}"));
+    }
+
+    /// Starts on the same port as before, where its clients look for it.
+    pub fn start_again(&mut self) {
+        let address = self.url.rsplit('/').next().unwrap().to_owned();
+        self.set("SERVER__LISTEN", &address);
+        // Another test's connection can hold the port for a moment.
+        for _ in 0..600 {
+            match self.try_start() {
+                Ok(()) => return,
+                Err(log) => assert!(log.trim_end().lines().last().unwrap().contains("cannot listen"), "{log}"),
+            }
+            std::thread::sleep(std::time::Duration::from_millis(100));
+        }
+        panic!("{address} stays in use");
     }
 
     pub fn pid(&self) -> Pid {

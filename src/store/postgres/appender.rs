@@ -1,0 +1,154 @@
+//! A node's one writer of the log, which commits whatever has gathered while it holds the lock on the head.
+
+use std::sync::Arc;
+
+use anyhow::{Context, Result};
+use deadpool_postgres::Object;
+use rookery_actors::event::Event;
+use rookery_actors::key::Key;
+use rookery_actors::store::{StoreError, StoreResult};
+use rookery_actors::time::Moment;
+use rustc_hash::FxHashMap;
+use tokio::sync::mpsc;
+
+use super::bigint;
+use super::database::{Database, in_time, keep_if_sound, query};
+use super::log::{BLOCKS, Head, PostgresLog, events_in, positions_in};
+use crate::store::batch::{Append, Batch};
+use crate::store::codec::pack_events;
+use crate::store::{ROW_POSITIONS, require_within};
+
+const LOCK: &str = "SELECT *, incarnation = incarnation() AS is_same_incarnation FROM log FOR UPDATE";
+const KNOWN_IDS: &str =
+    "SELECT found FROM postings, unnest(positions) AS found WHERE index_key = ANY($1) AND found > $2";
+const INSERT: &str = "
+    WITH moved AS (
+        UPDATE log SET head = $1, accepted_at = $2, written = written + $3 RETURNING segment
+    ), blocks AS (
+        INSERT INTO events SELECT segment, block.* FROM moved, unnest($4::int8[], $5::bytea[]) AS block
+    ) INSERT INTO postings SELECT segment, key, last, positions::int8[]
+      FROM moved, unnest($6::int8[], $7::int8[], $8::text[]) AS posting (key, last, positions)";
+
+pub async fn run(log: Arc<PostgresLog>, database: Database, node: i64, mut queue: mpsc::UnboundedReceiver<Append>) {
+    let (mut appends, mut is_failing) = (Vec::new(), false);
+    while queue.recv_many(&mut appends, usize::MAX).await > 0 {
+        let mut batch = Batch::new(std::mem::take(&mut appends));
+        let outcome = append(&log, &database, node, &mut batch).await;
+        let is_failure = matches!(outcome, Err(StoreError::Failed(_)));
+        match (&outcome, std::mem::replace(&mut is_failing, is_failure)) {
+            (Err(error), false) if is_failure => {
+                tracing::error!(%error, "ingest is refused until the log can be written")
+            }
+            (Ok(()), true) => tracing::info!("the event log can be written again"),
+            _ => {}
+        }
+        batch.answer(outcome);
+    }
+}
+
+async fn append(log: &PostgresLog, database: &Database, node: i64, batch: &mut Batch) -> StoreResult<()> {
+    let connection = database.lend().await?;
+    let committed = in_time(commit(log, &connection, node, batch)).await;
+    let (head, events) = keep_if_sound(connection, committed)??;
+    // The events are stored. If this node cannot read those before them just now, its next poll does.
+    let _ = log.advance(head, &events).await;
+    Ok(())
+}
+
+/// The inner error is a refusal, after which the connection is sound.
+async fn commit(
+    log: &PostgresLog,
+    connection: &Object,
+    node: i64,
+    batch: &mut Batch,
+) -> Result<StoreResult<(Head, Vec<Arc<Event>>)>> {
+    let (mut accepted_at, mut is_same_incarnation) = (0, true);
+    let lock = async {
+        let (begun, rows) = tokio::join!(biased; connection.batch_execute("BEGIN"), query(connection, LOCK, &[]));
+        let row = begun.map_err(Into::into).and(rows).and_then(|mut rows| rows.pop().context("the log has no head"));
+        let row = row.map_err(StoreError::failed)?;
+        (accepted_at, is_same_incarnation) = (row.get::<_, i64>("accepted_at"), row.get("is_same_incarnation"));
+        Head::of(&row)
+    };
+    let mut head = log.continued(lock).await?;
+    if let Err(full) = require_within(log.settings.max_size, head.bytes) {
+        connection.batch_execute("ROLLBACK").await?;
+        return Ok(Err(full));
+    }
+    if !is_same_incarnation {
+        head.epochs.begin(head.bounds.head);
+        let begin = "UPDATE log SET epochs = $1, incarnation = incarnation()";
+        query(connection, begin, &[&postcard::to_stdvec(&head.epochs)?]).await?;
+    }
+
+    let keys: Vec<_> = batch.with_source_ids().map(|(key, _)| key.cast_signed()).collect();
+    let mut positions: Vec<_> = batch.made_positions(head.bounds).collect();
+    if !keys.is_empty() {
+        positions.extend(positions_in(&query(connection, KNOWN_IDS, &[&keys, &bigint(head.bounds.trimmed)]).await?));
+    }
+    positions.sort_unstable();
+    let mut known = Vec::new();
+    for position in positions {
+        known.extend(match log.recent.get(position) {
+            None => {
+                let block = query(connection, BLOCKS, &[&bigint(position - 1), &1_i64]).await?;
+                log.recent.keep(events_in(&block)?, position)
+            }
+            found => found,
+        });
+    }
+
+    // Acceptance times never go back, so that the log can be searched by them.
+    let events = batch.place(known, head.bounds.head, &head.epochs, Moment::now().max(Moment(accepted_at as u64)));
+    head.bounds.head += events.len() as u64;
+    // Prepared beforehand, the insert is sent ahead of the commit without waiting for an answer between.
+    connection.prepare_cached(INSERT).await?;
+    let finish = format!("NOTIFY rookery_log, '{node}'; COMMIT");
+    let rows = Rows::of(&events)?;
+    let (inserted, finished) = tokio::join!(biased; rows.insert(connection), connection.batch_execute(&finish));
+    inserted?;
+    finished?;
+    Ok(Ok((head, events)))
+}
+
+/// Consecutive events as they are stored.
+#[derive(Default)]
+pub struct Rows {
+    accepted_at: i64,
+    /// The last position of each, and its bytes.
+    blocks: (Vec<i64>, Vec<Vec<u8>>),
+    /// The key of each, its last position, and all of its positions as an array literal.
+    postings: (Vec<i64>, Vec<i64>, Vec<String>),
+}
+
+impl Rows {
+    pub fn of(events: &[Arc<Event>]) -> Result<Self> {
+        let accepted_at = events.last().map_or(0, |event| bigint(event.accepted_at.0));
+        let (mut rows, mut index) = (Self { accepted_at, ..Self::default() }, FxHashMap::<Key, Vec<i64>>::default());
+        pack_events(events, |events, block| {
+            rows.blocks.extend(events.last().map(|last| (bigint(last.position), block.to_vec())));
+            Ok(())
+        })?;
+        for event in events {
+            event
+                .keys()
+                .chain(event.id_key())
+                .for_each(|key| index.entry(key).or_default().push(bigint(event.position)));
+        }
+        for (key, positions) in &index {
+            rows.postings.extend(positions.chunks(ROW_POSITIONS).map(|row| {
+                let list: Vec<_> = row.iter().map(i64::to_string).collect();
+                (key.cast_signed(), row[row.len() - 1], format!("{{{}}}", list.join(",")))
+            }));
+        }
+        Ok(rows)
+    }
+
+    /// Adds the events to the open segment and moves the head behind them. The caller holds the head's lock.
+    pub async fn insert(&self, connection: &Object) -> Result<()> {
+        let Self { accepted_at, blocks: (ends, blocks), postings: (keys, lasts, positions) } = self;
+        let Some(head) = ends.last() else { return Ok(()) };
+        let bytes = bigint(blocks.iter().map(Vec::len).sum::<usize>());
+        query(connection, INSERT, &[head, accepted_at, &bytes, ends, blocks, keys, lasts, positions]).await.map(drop)
+    }
+}

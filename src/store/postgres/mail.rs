@@ -1,0 +1,114 @@
+//! Commands between nodes. They travel through the database, so nodes need no way to reach each other.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use async_trait::async_trait;
+use parking_lot::Mutex;
+use rookery_actors::router::{Command, Peers, Reply, Router};
+use rookery_actors::store::{StoreError, StoreResult};
+use rookery_actors::subscription::SubscriptionId;
+use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
+use tokio::sync::oneshot;
+
+use super::database::Database;
+use super::leases::LEASE;
+use super::signals::Signals;
+
+/// Long enough for a dead node's lease to lapse and its partitions to be taken.
+const PATIENCE: Duration = LEASE.saturating_mul(2);
+const POLL_EVERY: Duration = Duration::from_millis(500);
+
+#[derive(Serialize, Deserialize)]
+enum Letter {
+    Ask { from: i64, ticket: u64, command: Command },
+    Answer { ticket: u64, reply: StoreResult<Reply> },
+}
+
+pub struct Post {
+    database: Database,
+    node: i64,
+    awaited: Mutex<FxHashMap<u64, oneshot::Sender<StoreResult<Reply>>>>,
+}
+
+impl Post {
+    pub fn new(database: Database, node: i64) -> Self {
+        Self { database, node, awaited: Mutex::default() }
+    }
+
+    /// Carries out the commands that come for this node, and passes on the replies to its own.
+    pub(super) async fn serve(self: Arc<Self>, router: Router, signals: Arc<Signals>) {
+        loop {
+            signals.mail.wait(POLL_EVERY).await;
+            self.awaited.lock().retain(|_, asker| !asker.is_closed());
+            let take = "DELETE FROM mail WHERE recipient = $1 RETURNING body";
+            for row in self.database.query(take, &[&self.node]).await.unwrap_or_default() {
+                match serde_json::from_str(row.get(0)) {
+                    Ok(Letter::Ask { from, ticket, command }) => {
+                        let (post, router) = (self.clone(), router.clone());
+                        actix_web::rt::spawn(async move {
+                            post.send(from, &Letter::Answer { ticket, reply: router.execute(&command).await }).await
+                        });
+                    }
+                    Ok(Letter::Answer { ticket, reply }) => {
+                        self.awaited.lock().remove(&ticket).map(|asker| asker.send(reply));
+                    }
+                    Err(error) => tracing::warn!(%error, "another node sent a command that this release cannot read"),
+                }
+            }
+        }
+    }
+
+    async fn send(&self, to: i64, letter: &Letter) -> StoreResult<()> {
+        let sql = "INSERT INTO mail VALUES ($1, $2) RETURNING pg_notify('rookery_mail', recipient::text)";
+        self.database.query(sql, &[&to, &serde_json::to_string(letter).map_err(StoreError::failed)?]).await.map(drop)
+    }
+
+    /// Returns `None` if the node has left or its lease has lapsed.
+    async fn ask(&self, node: i64, command: &Command, began: Instant) -> StoreResult<Option<Reply>> {
+        let (ticket, (reply, mut answer)) = (rand::random(), oneshot::channel());
+        self.awaited.lock().insert(ticket, reply);
+        self.send(node, &Letter::Ask { from: self.node, ticket, command: command.clone() }).await?;
+        loop {
+            if let Ok(reply) = tokio::time::timeout(Duration::from_millis(250), &mut answer).await {
+                return reply.map_err(StoreError::failed)?.map(Some);
+            }
+            if self.database.query("SELECT FROM nodes WHERE id = $1", &[&node]).await?.is_empty() {
+                return Ok(None);
+            }
+            require_patience(began)?;
+        }
+    }
+}
+
+fn require_patience(began: Instant) -> StoreResult<()> {
+    if began.elapsed() < PATIENCE { Ok(()) } else { Err(StoreError::failed("another node did not answer in time")) }
+}
+
+#[async_trait]
+impl Peers for Post {
+    async fn ask_owner(&self, id: SubscriptionId, command: &Command) -> StoreResult<Reply> {
+        let (sql, began) = ("SELECT node FROM partitions WHERE number = $1", Instant::now());
+        loop {
+            match self.database.value::<Option<i64>>(sql, &[&(id.partition() as i16)]).await?.flatten() {
+                Some(owner) => match self.ask(owner, command, began).await? {
+                    None | Some(Reply::NotHere) => {}
+                    Some(reply) => return Ok(reply),
+                },
+                // Whoever takes the partition reads the store afresh.
+                None if matches!(command, Command::Refresh(_)) => return Ok(Reply::Nothing),
+                None => {}
+            }
+            require_patience(began)?;
+            tokio::time::sleep((began.elapsed() / 4).clamp(Duration::from_millis(10), POLL_EVERY)).await;
+        }
+    }
+
+    async fn ask_others(&self, command: &Command) -> StoreResult<Vec<Reply>> {
+        let (others, began) =
+            (self.database.query("SELECT id FROM nodes WHERE id <> $1", &[&self.node]).await?, Instant::now());
+        let replies = others.iter().map(|row| self.ask(row.get(0), command, began));
+        Ok(futures_util::future::try_join_all(replies).await?.into_iter().flatten().collect())
+    }
+}

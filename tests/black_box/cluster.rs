@@ -1,0 +1,262 @@
+//! Several routers on one PostgreSQL server. Each test starts a server of its own.
+
+use std::collections::HashSet;
+use std::process::Command;
+
+use crate::process::under_load;
+use crate::support::postgres::Server;
+use crate::support::*;
+
+/// The rig's router is the first node.
+struct Cluster {
+    rig: Rig,
+    others: Vec<Process>,
+    database: Server,
+}
+
+impl Cluster {
+    fn start(nodes: usize, settings: &[(&str, &str)]) -> Self {
+        let (database, mut rig) = (Server::start(&[]), Rig::prepare(&format!("{SHIPPED}{NOTE_TYPE}"), settings));
+        rig.process.use_postgres(&database.url("postgres"));
+        let mut cluster =
+            Self { others: (1..nodes).map(|_| rig.process.twin()).collect(), rig: rig.started(), database };
+        cluster.others.iter_mut().for_each(Process::start);
+        cluster.wait_for_balance(nodes);
+        cluster
+    }
+
+    fn node(&mut self, index: usize) -> &mut Process {
+        if index == 0 { &mut self.rig.process } else { &mut self.others[index - 1] }
+    }
+
+    fn urls(&self, path: &str) -> Vec<String> {
+        [&self.rig.process].into_iter().chain(&self.others).map(|node| format!("{}{path}", node.url)).collect()
+    }
+
+    /// The same agent, calling each node.
+    fn everywhere(&self, agent: &Agent) -> Vec<Agent> {
+        self.urls("/mcp").into_iter().map(|url| Agent { url, ..agent.clone() }).collect()
+    }
+
+    fn wait_for_balance(&self, nodes: usize) {
+        let sql = "SELECT count(*) FROM rookery.partitions WHERE node IS NOT NULL GROUP BY node";
+        until("the partitions to be shared", || {
+            let shares: Vec<usize> =
+                self.database.sql("postgres", sql).lines().map(|line| line.parse().unwrap()).collect();
+            (shares.len() == nodes
+                && shares.iter().sum::<usize>() == 64
+                && shares.iter().all(|share| *share >= 64 / nodes))
+            .then_some(())
+        });
+    }
+
+    /// Enough subscriptions that each node owns some.
+    fn subscribe_many(&self, agent: &Agent) -> Vec<String> {
+        let paths: Vec<_> = (0..24).map(|index| format!("/{index}")).collect();
+        for (path, agent) in paths.iter().zip(self.everywhere(agent).iter().cycle()) {
+            agent.subscribe(&self.rig.notes(path));
+        }
+        paths
+    }
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn the_whole_suite_passes_on_postgres() {
+    let database = Server::start(&[]);
+    database.set("max_connections = 1000");
+    database.crash();
+    database.resume();
+    let mut suite = Command::new(std::env::current_exe().unwrap());
+    let output = suite.args(["--skip", "embedded_"]).env(ON_POSTGRES, database.url("")).output().unwrap();
+    assert!(output.status.success(), "{}", String::from_utf8_lossy(&output.stdout));
+    assert!(database.sql("postgres", "SELECT count(*) FROM pg_database").parse::<usize>().unwrap() > 100);
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn every_accepted_event_arrives_through_a_kill_a_freeze_a_database_crash_and_a_roll() {
+    let mut cluster = Cluster::start(3, &[]);
+    let paths = cluster.subscribe_many(&cluster.rig.agent());
+    let accepted = under_load(&cluster.urls("/ingest"), &cluster.rig.source.clone(), |wait_for_more| {
+        wait_for_more(50);
+        cluster.node(1).stop(Signal::KILL);
+        cluster.wait_for_balance(2);
+        cluster.node(1).start_again();
+        cluster.wait_for_balance(3);
+
+        cluster.node(2).signal(Signal::STOP);
+        cluster.wait_for_balance(2);
+        wait_for_more(50);
+        cluster.node(2).signal(Signal::CONT);
+        cluster.wait_for_balance(3);
+
+        cluster.database.crash();
+        cluster.rig.ingest(&[], json!({ "name": NOTE, "data": {} }).to_string()).expect(503);
+        cluster.rig.admin("GET", "/readyz", Value::Null).expect(503);
+        cluster.database.resume();
+        wait_for_more(50);
+
+        for index in 0..3 {
+            assert!(cluster.node(index).stop(Signal::TERM).success(), "{}", cluster.node(index).log());
+            assert_eq!(cluster.database.sql("postgres", "SELECT count(*) FROM rookery.nodes"), "2");
+            cluster.node(index).start_again();
+            wait_for_more(50);
+        }
+    });
+    paths.iter().for_each(|path| cluster.rig.hook.wait_for_all(path, &accepted));
+    assert!(cluster.node(2).log().contains("this node's lease has lapsed"));
+    let repeats = paths.iter().flat_map(|path| cluster.rig.hook.posts(path)).filter(|post| post.repeat > 0).count();
+    eprintln!("{} events were accepted for 24 subscriptions, and {repeats} deliveries were repeats", accepted.len());
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn a_change_on_any_node_is_in_force_on_the_owner_when_it_is_answered() {
+    let cluster = Cluster::start(3, &[]);
+    let (rig, agent, revoked) = (&cluster.rig, cluster.rig.agent(), cluster.rig.agent());
+    let (paths, agents) = (cluster.subscribe_many(&agent), cluster.everywhere(&agent));
+    let doomed: Vec<_> = (0..12).map(|index| format!("/revoked{index}")).collect();
+    doomed.iter().for_each(|path| drop(revoked.subscribe(&rig.notes(path))));
+    let mut stream = cluster.everywhere(&revoked)[2].stream("events/stream", &json!({ "name": NOTE }));
+    let (ended, rotated) = paths.split_at(12);
+    for path in ended {
+        agents[1].call("events/unsubscribe", &rig.notes(path));
+    }
+    for path in rotated {
+        agents[2].subscribe(&with(&rig.notes(path), "/delivery/secret", secret(2)));
+    }
+    rig.revoke(&revoked);
+    assert!(cluster.everywhere(&revoked).iter().all(|agent| agent.send("events/list", &json!({}), &[]).status == 401));
+    rig.note("after");
+    assert!(rotated.iter().all(|path| rig.hook.wait(path, 1)[0].signers().contains(&2)));
+    rig.checkpoint();
+    assert!(ended.iter().chain(&doomed).all(|path| rig.hook.posts(path).is_empty()));
+    assert!(stream.0.all(|frame| !frame.contains("after")));
+
+    for url in cluster.urls("") {
+        let get = |path: &str| http::call("GET", &format!("{url}{path}"), ADMIN_KEY, &Value::Null).expect(200);
+        let actors = get("/debug/actors")["data"].take();
+        assert!(
+            actors.as_array().unwrap().iter().map(|actor| actor["in_flight"].as_u64()).eq([Some(0); 12]),
+            "{actors}"
+        );
+    }
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn cursors_streams_limits_and_repeats_hold_across_nodes() {
+    let cluster = Cluster::start(2, &[("LIMITS__SUBSCRIPTIONS_PER_ORGANIZATION", "1")]);
+    let (rig, agents) = (&cluster.rig, cluster.everywhere(&cluster.rig.agent()));
+    let (cursor, mut stream) = (agents[0].cursor(NOTE), agents[1].stream("events/stream", &json!({ "name": NOTE })));
+    stream.0.next().unwrap();
+    rig.note("only-once");
+    let again = json!({ "name": NOTE, "eventId": "only-once", "data": {} });
+    assert_eq!(
+        http::call("POST", &cluster.urls("/ingest")[1], &rig.source, &again).expect(202)["events"][0]["status"],
+        "duplicate"
+    );
+    let polled = agents[1].call("events/poll", &json!({ "name": NOTE, "cursor": cursor }));
+    assert_eq!(column(&polled["events"], "eventId"), ["only-once"]);
+    assert!(stream.0.any(|frame| frame.contains("only-once")));
+
+    agents[0].subscribe(&rig.notes("/a"));
+    assert!(agents[1].send("events/subscribe", &rig.notes("/b"), &[]).json["error"]["data"]["max"] == 1);
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn a_change_that_a_node_stored_before_it_died_is_put_in_force() {
+    let mut cluster = Cluster::start(2, &[]);
+    let agent = cluster.rig.agent();
+    cluster.subscribe_many(&agent);
+    cluster.node(1).stop(Signal::KILL);
+    cluster.database.sql("postgres", "DELETE FROM rookery.documents WHERE kind = 'login'; UPDATE rookery.nodes SET expires = now() WHERE joined = (SELECT max(joined) FROM rookery.nodes)");
+    until("every subscription to be suspended", || {
+        let list = cluster.rig.get("/api/subscriptions")["data"].take();
+        let states: HashSet<_> = column(&list, "state").into_iter().collect();
+        (states == ["suspended".into()].into()).then_some(())
+    });
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn a_node_with_another_key_is_refused_and_one_with_a_poorer_catalog_says_so_and_ends_nothing() {
+    let cluster = Cluster::start(1, &[]);
+    let paths = cluster.subscribe_many(&cluster.rig.agent());
+    for (key, words) in
+        [(format!("{}=", "E".repeat(43)), "encrypted with another key"), (" ".into(), "secret key is missing")]
+    {
+        let mut stranger = cluster.rig.process.twin();
+        stranger.set("SECRET_KEY", &key);
+        assert!(stranger.try_start().unwrap_err().contains(words));
+    }
+    let mut poorer = Process::new(SHIPPED, &[]);
+    poorer.use_postgres(&cluster.database.url("postgres"));
+    poorer.start();
+    for node in [&poorer, &cluster.rig.process] {
+        until("a warning", || node.log().contains("another catalog").then_some(()));
+    }
+    cluster.rig.note("e1");
+    paths.iter().for_each(|path| drop(cluster.rig.hook.wait(path, 1)));
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn the_databases_certificate_is_checked() {
+    let (database, certificate) = (Server::start(&[]), signing::certificate());
+    database.write("server.crt", &certificate.pem);
+    database.write("server.key", &certificate.key_pem);
+    database.write("pg_hba.conf", "hostssl all all 127.0.0.1/32 trust");
+    database.set("ssl = on");
+    database.crash();
+    database.resume();
+    let mut node = Process::new(SHIPPED, &[]);
+    node.use_postgres(&format!("{}?sslmode=verify-full", database.url("postgres")));
+    assert!(node.try_start().unwrap_err().contains("certificate"));
+    std::fs::write(node.path("root.pem"), &certificate.pem).unwrap();
+    node.use_postgres(&format!("{}?sslmode=verify-full&sslrootcert=root.pem", database.url("postgres")));
+    node.start();
+    http::call("GET", &format!("{}/readyz", node.url), "", &Value::Null).expect(200);
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn migrate_keeps_subscriptions_retries_logins_and_cursors() {
+    let (database, mut rig) = (Server::start(&[]), Rig::new(&[("CALLBACKS__RETRY_DELAYS", "10ms,1h")]));
+    let agent = rig.agent();
+    rig.hook.on("/failing", |_| status(500));
+    let (failing, cursor) = (agent.subscribe(&rig.notes("/failing")), agent.cursor(NOTE));
+    agent.subscribe(&rig.notes("/healthy"));
+    rig.note("e1");
+    rig.hook.wait("/failing", 2);
+    let retries = rig.actor_when(&failing, "retrying", 1)["retries"].take();
+    let trace = rig.get("/api/events/e1");
+    rig.process.set("STORAGE__POSTGRES", &database.url("postgres"));
+    assert!(matches!(rig.process.run(&["migrate"]), (1, said) if said.contains("in use by another")));
+    rig.process.stop(Signal::TERM);
+    assert!(matches!(rig.process.run(&["migrate"]), (0, said) if said.contains("1 events and 2 subscriptions")));
+    assert!(matches!(rig.process.run(&["migrate"]), (1, said) if said.contains("already has")));
+
+    rig.process.set("SECRET_KEY", &std::fs::read_to_string(rig.process.path("data/secret.key")).unwrap());
+    std::fs::remove_dir_all(rig.process.path("data")).unwrap();
+    rig.start_again();
+    assert_eq!((&rig.actor(&failing)["retries"], rig.get("/api/events/e1")), (&retries, trace));
+    assert_eq!([rig.emit(NOTE, "e1", json!({})), rig.emit(NOTE, "e2", json!({}))], ["duplicate", "accepted"]);
+    rig.hook.wait("/healthy", 2);
+    let polled = agent.call("events/poll", &json!({ "name": NOTE, "cursor": cursor }));
+    assert_eq!([column(&polled["events"], "eventId"), rig.hook.ids("/healthy")], [["e1", "e2"]; 2]);
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn a_node_exits_if_the_database_loses_events_that_it_has_seen() {
+    let mut cluster = Cluster::start(1, &[]);
+    cluster.rig.note("e1");
+    cluster.database.sql("postgres", "UPDATE rookery.log SET head = 0");
+    until("the exit", || {
+        cluster.rig.process.log().contains("gone back to an earlier state; start Rookery again").then_some(())
+    });
+    assert_eq!(cluster.node(0).stop(Signal::TERM).code(), Some(1));
+}
