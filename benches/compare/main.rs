@@ -1,8 +1,13 @@
 //! `cargo bench [-- GROUP…]` runs Rookery beside the official SDK's server and prints ratios.
-//! It needs Linux with two cores, Node 22 and `npm ci`. `docs/performance.md` has the method.
+//! It needs Linux with two cores, Node 22, `npm ci` and PostgreSQL. `docs/performance.md` has the method.
 
+mod cluster;
+mod edges;
 mod faults;
 mod load;
+#[allow(dead_code, reason = "the tests use the rest")]
+#[path = "../../tests/black_box/support/postgres.rs"]
+mod postgres;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../../tests/black_box/support/process.rs"]
 mod process;
@@ -38,6 +43,9 @@ const GROUPS: &[Group] = groups![
     throughput::subscribing,
     reading::streams,
     reading::replay,
+    edges::provider,
+    edges::upstream,
+    cluster::postgres,
     faults::fairness,
     faults::outage,
     faults::repeats,

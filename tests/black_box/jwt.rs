@@ -12,7 +12,7 @@ struct Signer(&'static str, rcgen::KeyPair);
 
 impl Signer {
     fn new(id: &'static str) -> Self {
-        Self(id, rcgen::KeyPair::generate().unwrap())
+        Self(id, rcgen::KeyPair::generate_for(&rcgen::PKCS_ECDSA_P256_SHA256).unwrap())
     }
 
     fn publish(&self, rig: &Rig) {
