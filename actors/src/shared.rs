@@ -54,6 +54,8 @@ pub struct Tenure {
     origin: Instant,
     until_ms: [AtomicU64; Partitions::COUNT],
     flying: [AtomicUsize; Partitions::COUNT],
+    /// Until when other routers wait for this one to hear of a change.
+    lease_until_ms: AtomicU64,
 }
 
 pub struct Flight<'a>(&'a AtomicUsize);
@@ -64,6 +66,7 @@ impl Tenure {
             origin: Instant::now(),
             until_ms: std::array::from_fn(|_| 0.into()),
             flying: std::array::from_fn(|_| 0.into()),
+            lease_until_ms: 0.into(),
         }
     }
 
@@ -71,6 +74,11 @@ impl Tenure {
     pub fn grant(&self, partitions: Partitions, until: Option<Instant>) {
         let until_ms = until.map_or(u64::MAX, |until| millis(until.saturating_duration_since(self.origin)));
         partitions.iter().for_each(|partition| self.until_ms[partition].store(until_ms, SeqCst));
+        self.lease_until_ms.fetch_max(until_ms, SeqCst);
+    }
+
+    pub fn has_lapsed(&self) -> bool {
+        millis(self.origin.elapsed()) >= self.lease_until_ms.load(SeqCst)
     }
 
     pub fn holds(&self, id: SubscriptionId) -> bool {

@@ -149,6 +149,7 @@ pub struct Row {
 }
 
 /// Says that in `partitions`, everything up to `routed` is settled but for what stored rows and `rows` name.
+/// A `routed` below the stored one leaves that as it is.
 #[derive(Clone, Debug)]
 pub struct Checkpoint {
     pub partitions: Partitions,

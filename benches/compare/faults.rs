@@ -44,34 +44,34 @@ pub async fn fairness(report: &Report) {
 }
 
 pub async fn outage(report: &Report) {
-    for subscriptions in [1, 10_000] {
-        let (shape, mut system) = (Shape { subscriptions, ..FIRST_ROW }, System::start(Kind::Rookery).await);
-        shape.subscribe(&mut system).await;
-        tokio::time::sleep(WARM_UP).await;
-        let (tally, before) = (&system.receiver.tally, system.mib("VmRSS"));
-        tally.is_down.set(true);
-        shape.fill(&system, 1_000_000).await;
-        tokio::time::sleep(Duration::from_secs(30)).await;
-        // The default storage.cache.
-        let added = system.mib("VmHWM") - before - 64.0;
-        report.figure(
-            &format!("a million undelivered over {subscriptions}: memory beyond caches"),
-            added,
-            " MiB",
-            Goal::AtMost(100.0),
-            format_args!("at the peak, from {before:.0} MiB"),
-        );
-        tally.is_down.set(false);
-        let began = Instant::now();
-        tally.wait_for(1_000_000).await;
-        report.figure(
-            "  all delivered after the callback recovers",
-            began.elapsed().as_secs_f64(),
-            " s",
-            Goal::None,
-            "",
-        );
-    }
+    come_back(report, 1).await;
+}
+
+pub async fn outages(report: &Report) {
+    come_back(report, 10_000).await;
+}
+
+async fn come_back(report: &Report, subscriptions: u64) {
+    let (shape, mut system) = (Shape { subscriptions, ..FIRST_ROW }, System::start(Kind::Rookery).await);
+    shape.subscribe(&mut system).await;
+    tokio::time::sleep(WARM_UP).await;
+    let (tally, before) = (&system.receiver.tally, system.mib("VmRSS"));
+    tally.is_down.set(true);
+    shape.fill(&system, 1_000_000).await;
+    tokio::time::sleep(Duration::from_secs(30)).await;
+    // The default storage.cache.
+    let added = system.mib("VmHWM") - before - 64.0;
+    report.figure(
+        &format!("a million undelivered over {subscriptions}: memory beyond caches"),
+        added,
+        " MiB",
+        Goal::AtMost(100.0),
+        format_args!("at the peak, from {before:.0} MiB"),
+    );
+    tally.is_down.set(false);
+    let began = Instant::now();
+    tally.wait_for(1_000_000).await;
+    report.figure("  all delivered after the callback recovers", began.elapsed().as_secs_f64(), " s", Goal::None, "");
 }
 
 /// One callback hangs through a million events, while the others are delivered to at full speed.

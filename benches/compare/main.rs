@@ -48,6 +48,7 @@ const GROUPS: &[Group] = groups![
     cluster::postgres,
     faults::fairness,
     faults::outage,
+    faults::outages,
     faults::repeats,
     scale::drain,
     scale::million,

@@ -5,7 +5,6 @@ import itertools
 import socket
 import sys
 
-
 import uvicorn
 from mcp.server.fastmcp import Context, FastMCP
 from mcp.server.session import ServerSession
@@ -25,7 +24,9 @@ def email_mailboxes_create() -> Mailbox:
 
 
 @server.tool()
-async def email_reply(thread_id: str, context: Context[ServerSession, None], seconds: float = 0) -> str:
+async def email_reply(
+    thread_id: str, context: Context[ServerSession, None], seconds: float = 0
+) -> str:
     await context.report_progress(1)
     try:
         await asyncio.sleep(seconds)
@@ -36,6 +37,10 @@ async def email_reply(thread_id: str, context: Context[ServerSession, None], sec
 
 
 if __name__ == "__main__":
-    listener = socket.create_server(("127.0.0.1", int(sys.argv[1]) if len(sys.argv) > 1 else 3000))
+    listener = socket.create_server(
+        ("127.0.0.1", int(sys.argv[1]) if len(sys.argv) > 1 else 3000)
+    )
     print(f"Listening on http://127.0.0.1:{listener.getsockname()[1]}/mcp", flush=True)
-    uvicorn.Server(uvicorn.Config(server.streamable_http_app(), log_level="error")).run([listener])
+    uvicorn.Server(uvicorn.Config(server.streamable_http_app(), log_level="error")).run(
+        [listener]
+    )

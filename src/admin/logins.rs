@@ -165,15 +165,20 @@ pub async fn revoke(app: &App, operator: &Operator, id: &str) -> Result<(), Prob
     let found = find(app, operator, id).await;
     // For the admin this runs even if the login is gone, which finishes a revocation that failed halfway.
     if found.is_ok() || operator.require_admin().is_ok() {
-        // An external issuer's tokens would bring a removed login back, so that one stays, marked.
-        let revoke = |login: Login| Login {
-            revoked_at: login.revoked_at.filter(|_| login.is_revoked()).or(Some(Moment::now().max(login.issued_at))),
-            ..login
-        };
-        app.router.change_login(id, move |login| login.filter(|login| login.subject.is_some()).map(revoke)).await?;
-        app.router.directory().update(id, |key: Option<Key>| key.filter(|key| !key.is(KeyKind::Login))).await?;
+        end(app, id).await?;
     }
     found.map(drop)
+}
+
+async fn end(app: &App, id: &str) -> Result<(), Problem> {
+    // An external issuer's tokens would bring a removed login back, so that one stays, marked.
+    let revoke = |login: Login| Login {
+        revoked_at: login.revoked_at.filter(|_| login.is_revoked()).or(Some(Moment::now().max(login.issued_at))),
+        ..login
+    };
+    app.router.change_login(id, move |login| login.filter(|login| login.subject.is_some()).map(revoke)).await?;
+    app.router.directory().update(id, |key: Option<Key>| key.filter(|key| !key.is(KeyKind::Login))).await?;
+    Ok(())
 }
 
 /// Make a login and its key
@@ -235,8 +240,8 @@ pub async fn revoke_subject(
     let (workspace, directory) = (operator.narrow(filter.workspace.as_deref())?, app.router.directory());
     directory.put(&crate::auth::Revocation::now(subject, workspace)).await?;
     for login in directory.all::<Login>(&[format!("subject:{subject}")]).await? {
-        if !login.is_revoked() && workspace.is_none_or(|workspace| workspace == login.workspace) {
-            revoke(&app, &operator, &login.id).await?;
+        if workspace.is_none_or(|workspace| workspace == login.workspace) {
+            end(&app, &login.id).await?;
         }
     }
     Ok(HttpResponse::NoContent().finish())

@@ -122,7 +122,7 @@ pub async fn stream(app: &App, login: &Login, call: &Call) -> Result<HttpRespons
         params::duration(params, "heartbeatMs")?.unwrap_or(HEARTBEAT).clamp(HEARTBEATS.0, HEARTBEATS.1),
         params::resume(params)?,
     );
-    let seat = app.router.seat(login, Some(&kind.name), canonical(arguments))?;
+    let seat = app.router.seat(login, Some(&kind.name), canonical(arguments)).await?;
     let push = Push {
         stream: app.router.stream(seat, selector, resume, heartbeat).await?,
         framer: Framer::new(call),
@@ -144,7 +144,7 @@ pub async fn listen(
     text: &str,
     link: Option<&Link<'_>>,
 ) -> Result<HttpResponse, Refusal> {
-    let seat = app.router.seat(login, None, String::new())?;
+    let seat = app.router.seat(login, None, String::new()).await?;
     let (framer, asked) = (Framer::new(call), &call.params["notifications"]);
     let offered = [
         ("eventsListChanged", "notifications/events/list_changed"),

@@ -210,11 +210,11 @@ async fn checkpoints_hold(state: &dyn StateStore) {
     );
 
     let Subscription { id, generation, .. } = *saved[0].subscription;
-    for progress in [Some(waiting), None] {
+    for (routed, progress) in [(MANY, Some(waiting)), (0, None)] {
         state
             .checkpoint(Checkpoint {
                 partitions: Partitions::ALL,
-                routed: MANY,
+                routed,
                 rows: vec![Row { id, generation, progress: progress.clone() }].into(),
             })
             .await

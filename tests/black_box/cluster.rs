@@ -138,7 +138,7 @@ fn a_change_on_any_node_is_in_force_on_the_owner_when_it_is_answered() {
         let get = |path: &str| http::call("GET", &format!("{url}{path}"), ADMIN_KEY, &Value::Null).expect(200);
         let actors = get("/debug/actors")["data"].take();
         assert!(
-            actors.as_array().unwrap().iter().map(|actor| actor["in_flight"].as_u64()).eq([Some(0); 12]),
+            actors.as_array().unwrap().iter().map(|actor| actor["in_flight"].as_u64()).eq([Some(0); 24]),
             "{actors}"
         );
     }
@@ -147,7 +147,8 @@ fn a_change_on_any_node_is_in_force_on_the_owner_when_it_is_answered() {
 #[test]
 #[ignore = "needs PostgreSQL"]
 fn cursors_streams_limits_and_repeats_hold_across_nodes() {
-    let cluster = Cluster::start(2, &[("LIMITS__SUBSCRIPTIONS_PER_ORGANIZATION", "1")]);
+    let cluster =
+        Cluster::start(2, &[("LIMITS__SUBSCRIPTIONS_PER_ORGANIZATION", "1"), ("LIMITS__STREAMS_PER_LOGIN", "1")]);
     let (rig, agents) = (&cluster.rig, cluster.everywhere(&cluster.rig.agent()));
     let (cursor, mut stream) = (agents[0].cursor(NOTE), agents[1].stream("events/stream", &json!({ "name": NOTE })));
     stream.0.next().unwrap();
@@ -161,6 +162,7 @@ fn cursors_streams_limits_and_repeats_hold_across_nodes() {
     assert_eq!(column(&polled["events"], "eventId"), ["only-once"]);
     assert!(stream.0.any(|frame| frame.contains("only-once")));
 
+    assert_eq!(agents[0].fails("events/stream", &json!({ "name": NOTE }), -32013)["data"]["limit"], "streams");
     agents[0].subscribe(&rig.notes("/a"));
     assert!(agents[1].send("events/subscribe", &rig.notes("/b"), &[]).json["error"]["data"]["max"] == 1);
 }
@@ -175,7 +177,7 @@ fn a_change_that_a_node_stored_before_it_died_is_put_in_force() {
     cluster.database.sql("postgres", "DELETE FROM rookery.documents WHERE kind = 'login'; UPDATE rookery.nodes SET expires = now() WHERE joined = (SELECT max(joined) FROM rookery.nodes)");
     until("every subscription to be suspended", || {
         let list = cluster.rig.get("/api/subscriptions")["data"].take();
-        let states: HashSet<_> = column(&list, "state").into_iter().collect();
+        let states: HashSet<_> = column(&list, "status").into_iter().collect();
         (states == ["suspended".into()].into()).then_some(())
     });
 }
@@ -200,6 +202,35 @@ fn a_node_with_another_key_is_refused_and_one_with_a_poorer_catalog_says_so_and_
     }
     cluster.rig.note("e1");
     paths.iter().for_each(|path| drop(cluster.rig.hook.wait(path, 1)));
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn a_type_that_one_node_has_gained_can_be_subscribed_to_at_once() {
+    let cluster = Cluster::start(2, &[]);
+    let (rig, agent) = (&cluster.rig, cluster.rig.login(json!({ "scopes": ["s", "webhooks:write"] })));
+    let config = format!("{SHIPPED}{NOTE_TYPE}[[events]]\nname = \"new\"\nscope = \"s\"\n");
+    std::fs::write(rig.process.path("config.toml"), config).unwrap();
+    rig.admin("POST", "/api/catalog/reload", json!({})).expect(200);
+    let paths: Vec<_> = (0..12).map(|index| format!("/{index}")).collect();
+    paths.iter().for_each(|path| drop(agent.subscribe(&subscription("new", json!({}), &rig.hook.url(path)))));
+    rig.emit("new", "e1", json!({}));
+    paths.iter().for_each(|path| drop(rig.hook.wait(path, 1)));
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn a_node_that_was_frozen_through_a_revocation_pushes_nothing_more() {
+    let cluster = Cluster::start(2, &[]);
+    let agent = cluster.rig.agent();
+    let mut stream = cluster.everywhere(&agent)[1].stream("events/stream", &json!({ "name": NOTE }));
+    cluster.rig.note("before");
+    assert!(stream.0.any(|frame| frame.contains("before")));
+    cluster.others[0].signal(Signal::STOP);
+    cluster.rig.revoke(&agent);
+    cluster.rig.note("after");
+    cluster.others[0].signal(Signal::CONT);
+    assert!(stream.0.all(|frame| !frame.contains(r#""after""#)));
 }
 
 #[test]

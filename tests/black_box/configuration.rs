@@ -77,7 +77,7 @@ fn files_work_as_people_save_them_and_paths_are_relative_to_the_configuration() 
     let rig = rig.started();
     assert_eq!(rig.emit("a", "", json!({ "x": 1 })), "accepted");
     rig.ingest(&[], r#"{"name": "a", "data": {}}"#).refused(422, "\"x\" is a required property");
-    assert!(rig.process.path("etc/data").is_dir());
+    assert_eq!(rig.process.path("etc/data").is_dir(), std::env::var(ON_POSTGRES).is_err());
 }
 
 #[test]

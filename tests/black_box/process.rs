@@ -92,6 +92,26 @@ fn retries_keep_their_count_and_due_time_through_a_kill() {
 }
 
 #[test]
+fn a_wide_outage_is_checkpointed_in_slices_and_loses_nothing_through_a_kill() {
+    let mut rig = Rig::new(&[SLOW_RETRY, ("CALLBACKS__PACE", "1ms")]);
+    let (agent, paths) = (rig.agent().in_final(), (0..2).map(|index| format!("/{index}")).collect::<Vec<_>>());
+    // A success now and then keeps the callbacks from being paced.
+    paths
+        .iter()
+        .for_each(|path| rig.hook.on(path, |post| status(if post.json["data"]["ok"] == true { 200 } else { 500 })));
+    let ids: Vec<_> = paths.iter().map(|path| agent.subscribe(&rig.notes(path))).collect();
+    let note = |index| format!("{}\n", json!({ "name": NOTE, "data": { "ok": index % 5 == 0 } }));
+    rig.ingest(&[], (0..13_000).map(note).collect::<String>()).expect(202);
+    ids.iter().for_each(|id| drop(rig.actor_when(id, "retrying", 10_400)));
+    rig.checkpoint();
+    rig.many(1, &json!({}));
+    ids.iter().for_each(|id| drop(rig.actor_when(id, "retrying", 10_401)));
+    rig.checkpoint();
+    rig.restart(Signal::KILL);
+    ids.iter().for_each(|id| drop(rig.actor_when(id, "retrying", 10_401)));
+}
+
+#[test]
 fn a_callback_that_hangs_does_not_make_others_repeat_after_a_kill() {
     let mut rig = Rig::new(&[("CALLBACKS__TIMEOUT", "10m")]);
     rig.hook.on("/hang", |_| hang());

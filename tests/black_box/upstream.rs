@@ -239,6 +239,51 @@ fn an_open_endpoint_has_no_events_and_no_tools_that_read_them() {
 }
 
 #[test]
+fn strangers_share_no_session() {
+    let (rig, upstream) = start("path = '/public'\nlogin = false\nevents = false");
+    let anybody = Agent { url: rig.url("/public"), ..rig.bearer("") };
+    (0..2).for_each(|_| drop(anybody.tool("any", json!({}))));
+    let sessions = |method: Value| {
+        let posts = upstream.posts("/up").into_iter().filter(|post| post.json["method"] == method);
+        posts.map(|post| post.headers["mcp-session-id"].clone()).collect::<Vec<_>>()
+    };
+    assert_eq!(sessions("tools/call".into()), ["2", "3"]);
+    until("both to be deleted", || (sessions(Value::Null) == ["2", "3"]).then_some(()));
+}
+
+#[test]
+fn each_login_gets_the_handshake_that_was_made_in_its_name() {
+    let (rig, upstream) = start("workspace = '*'");
+    upstream.on("/up", |post| {
+        let result = json!({ "supportedVersions": [STATELESS], "capabilities": {}, "instructions": post.headers["rookery-workspace"] });
+        answer(200, JSON, &json!({ "jsonrpc": "2.0", "id": 0, "result": result }).to_string())
+    });
+    for workspace in ["first-tenant", "second-tenant"] {
+        let discovered = rig.login(json!({ "workspace": workspace })).call("server/discover", &json!({}));
+        assert!(discovered["instructions"].as_str().unwrap().contains(workspace), "{discovered}");
+    }
+}
+
+#[test]
+fn a_sessions_stream_ends_when_its_login_is_revoked() {
+    let (rig, upstream) = start("");
+    let agent = rig.agent().on(LEGACY);
+    let opened = agent.send("initialize", &json!({ "protocolVersion": LEGACY }), &[]);
+    let head =
+        "HTTP/1.1 200 OK\r\ncontent-type: text/event-stream\r\ntransfer-encoding: chunked\r\n\r\na\r\ndata: {}\n\n\r\n";
+    upstream.on("/up", move |_| [Act::Write(head.into())].into_iter().chain(hang()).collect());
+    let headers =
+        [("authorization", &*format!("Bearer {}", agent.key)), ("mcp-session-id", opened.header("mcp-session-id"))];
+    let mut stream = http::Events::new(http::open("GET", &agent.url, &headers, &[]).unwrap());
+    assert_eq!(stream.next(), Some(json!({})));
+    rig.revoke(&agent);
+    until("its seat to be free", || {
+        rig.admin("GET", "/metrics", Value::Null).text.contains("rookery_streams 0").then_some(())
+    });
+    assert_eq!(stream.next(), None);
+}
+
+#[test]
 fn while_the_upstream_is_down_its_methods_say_so_and_events_go_on() {
     let (rig, upstream) = start("");
     let agent = rig.agent();

@@ -19,5 +19,8 @@ test("MCP Inspector's CLI lists and polls", async (t) => {
   await rig.emit("e1", { topic: "a" });
   await rig.emit("e2", { topic: "b" });
   const { events } = await inspect(...poll, "--cursor", cursor);
-  assert.deepEqual(events.map((event) => event.eventId), ["e1"]);
+  assert.deepEqual(
+    events.map((event) => event.eventId),
+    ["e1"],
+  );
 });

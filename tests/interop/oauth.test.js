@@ -32,7 +32,8 @@ for (const registration of ["dynamic registration", "a metadata document"]) {
     }
     authProvider.redirectToAuthorization = (url) => Object.assign(kept, { url });
     const transport = () => new StreamableHTTPClientTransport(new URL(`${rig.url}/mcp`), { authProvider });
-    const client = (extensions) => new Client({ name: "x", version: "1" }, { versionNegotiation: { mode: "auto" }, extensions });
+    const client = (extensions) =>
+      new Client({ name: "x", version: "1" }, { versionNegotiation: { mode: "auto" }, extensions });
 
     const first = transport();
     await assert.rejects(client().connect(first), UnauthorizedError);
@@ -71,7 +72,17 @@ test("the conformance runner's authorization scenarios", async (t) => {
   const port = await listen(t, probe);
   probe.close();
   const { client_id } = await rig.call("POST", "/oauth/register", "", { redirect_uris: ["http://127.0.0.1/callback"] });
-  const args = ["authorization", "--url", rig.url, "--client-id", client_id, "--resource", `${rig.url}/mcp`, "-p", port];
+  const args = [
+    "authorization",
+    "--url",
+    rig.url,
+    "--client-id",
+    client_id,
+    "--resource",
+    `${rig.url}/mcp`,
+    "-p",
+    port,
+  ];
   const runner = spawn(join(ROOT, "node_modules/.bin/conformance"), args, { stdio: ["ignore", "pipe", "inherit"] });
   t.after(() => runner.kill());
   const [exit, said] = [once(runner, "exit"), []];

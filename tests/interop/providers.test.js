@@ -38,11 +38,18 @@ const PROVIDERS = {
 };
 
 test("requests signed by the providers' own libraries", async (t) => {
-  const source = (kind) => `[[sources]]\nname = "${kind}"\nkind = "${kind}"\nsecret_env = "KEY"\nworkspace = "${kind}"\n`;
+  const source = (kind) =>
+    `[[sources]]\nname = "${kind}"\nkind = "${kind}"\nsecret_env = "KEY"\nworkspace = "${kind}"\n`;
   const config = `${Object.keys(PROVIDERS).map(source).join("")}[[events]]\nname = "thing"\nscope = "s"\n`;
   const rig = await Rig.start(t, { config, env: { KEY: SECRET } });
   for (const [kind, headersFor] of Object.entries(PROVIDERS)) {
-    const body = JSON.stringify({ id: "e1", event_id: "e1", type: "thing", webhookTimestamp: Date.now(), text: "é 🦉" });
+    const body = JSON.stringify({
+      id: "e1",
+      event_id: "e1",
+      type: "thing",
+      webhookTimestamp: Date.now(),
+      text: "é 🦉",
+    });
     const headers = await headersFor(body);
     const post = (body) => fetch(`${rig.url}/ingest/${kind}`, { method: "POST", headers, body });
     assert.equal((await post(body.replace("é", "e"))).status, 401, kind);
@@ -50,7 +57,10 @@ test("requests signed by the providers' own libraries", async (t) => {
   }
 
   const event = new CloudEvent({ type: "thing", source: "/shop", id: "1", data: { a: 1 } });
-  for (const [form, status] of [[HTTP.binary, "accepted"], [HTTP.structured, "duplicate"]]) {
+  for (const [form, status] of [
+    [HTTP.binary, "accepted"],
+    [HTTP.structured, "duplicate"],
+  ]) {
     const { headers, body } = form(event);
     const request = { method: "POST", headers: { ...headers, authorization: `Bearer ${rig.source}` }, body };
     assert.equal((await (await fetch(`${rig.url}/ingest`, request)).json()).events[0].status, status);

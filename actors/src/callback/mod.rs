@@ -9,6 +9,7 @@ mod secret;
 mod sockets;
 mod url;
 
+use std::task::Poll;
 use std::time::Duration;
 
 use awc::http::header::{self, HeaderMap, HeaderName, HeaderValue};
@@ -37,7 +38,7 @@ const ERRANDS: usize = 256;
 
 /// A signed POST.
 pub(crate) struct Post {
-    headers: [(HeaderName, String); 4],
+    headers: [(HeaderName, HeaderValue); 4],
     body: Bytes,
 }
 
@@ -57,7 +58,8 @@ impl Post {
             (const { HeaderName::from_static("webhook-signature") }, signature),
             (const { HeaderName::from_static("x-mcp-subscription-id") }, subscription.to_string()),
         ];
-        Self { headers, body: body.into() }
+        let value = |text| HeaderValue::try_from(text).expect("ids, digits and base64 are printable");
+        Self { headers: headers.map(|(name, text): (_, String)| (name, value(text))), body: body.into() }
     }
 }
 
@@ -86,8 +88,13 @@ impl Callbacks {
         }
     }
 
-    pub(crate) async fn deliver(&self, url: &CallbackUrl, post: &Post, timeout: Duration) -> Result<Answer, Failure> {
-        self.exchange(url, Some(post), Instant::now() + timeout, DRAIN_FOR, ANSWER_BYTES).await
+    pub(crate) async fn deliver(
+        &self,
+        url: &CallbackUrl,
+        post: &Post,
+        deadline: std::time::Instant,
+    ) -> Result<Answer, Failure> {
+        self.exchange(url, Some(post), deadline.into(), DRAIN_FOR, ANSWER_BYTES).await
     }
 
     /// Asks the callback to prove that it wants deliveries.
@@ -154,7 +161,16 @@ impl Callbacks {
             }
             Ok(body)
         };
-        let body = timeout_at(deadline.min(Instant::now() + drain_for), read).await.unwrap_or(Err(Failure::Timeout));
+        let body = {
+            let mut read = std::pin::pin!(read);
+            // Mostly the body has come with the head, and needs no timer.
+            match futures_util::poll!(&mut read) {
+                Poll::Ready(body) => body,
+                Poll::Pending => {
+                    timeout_at(deadline.min(Instant::now() + drain_for), read).await.unwrap_or(Err(Failure::Timeout))
+                }
+            }
+        };
         if body.is_ok() {
             pool::give_back(url.origin(), line, self.idle_per_thread);
         }
@@ -164,13 +180,12 @@ impl Callbacks {
 
 fn send(line: &Line, url: &CallbackUrl, post: Option<&Post>) -> awc::SendClientRequest {
     let Some(post) = post else { return line.request(Method::GET, url.target()).send() };
-    let request = line
-        .request(Method::POST, url.target())
-        .insert_header((header::CONTENT_TYPE, HeaderValue::from_static("application/json")));
-    post.headers
-        .iter()
-        .fold(request, |request, (name, value)| request.insert_header((name.clone(), value.as_str())))
-        .send_body(post.body.clone())
+    let json = (header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
+    let mut request = line.request(Method::POST, url.target());
+    for (name, value) in post.headers.iter().cloned().chain([json]) {
+        request.headers_mut().insert(name, value);
+    }
+    request.send_body(post.body.clone())
 }
 
 fn retry_after(status: StatusCode, headers: &HeaderMap) -> Option<Duration> {

@@ -6,11 +6,13 @@ use actix::Addr;
 use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::mpsc;
 
-use super::{Collect, Collection, Registry};
+use super::{Ask, Collect, Collection, Registry};
 use crate::cursor::Position;
 use crate::shared::Shared;
 use crate::store::{Checkpoint, Row, StoreError, StoreResult};
 use crate::subscription::{Kind, Partitions, SubscriptionId};
+
+const RETRIES_PER_SLICE: usize = 10_000;
 
 /// What has been collected and not yet stored. An actor reports a change once, so nothing here may be forgotten.
 #[derive(Default)]
@@ -61,23 +63,50 @@ impl Ledger {
 #[derive(Default)]
 pub struct Checkpointer {
     ledger: Ledger,
-    /// For each subscription with a row: how many events it names, and the position of the oldest.
-    backlog: FxHashMap<SubscriptionId, (u64, Position)>,
+    backlog: FxHashMap<SubscriptionId, Backlog>,
+}
+
+/// What a subscription's latest row names.
+struct Backlog {
+    waiting: u64,
+    retries: usize,
+    oldest: Position,
 }
 
 impl Checkpointer {
+    /// In a wide outage the rows are large, so they are stored in slices, and only the last moves the routed position.
+    /// A row that is newer than that position loses nothing in a crash.
     pub async fn run(&mut self, shared: &Shared, registry: &Addr<Registry>) -> StoreResult<()> {
-        let (rows, mut replies) = mpsc::unbounded_channel();
-        let collection =
-            registry.send(Collect { again: self.ledger.missing.clone(), rows }).await.map_err(StoreError::failed)?;
-        let mut answers = Vec::with_capacity(collection.asked.len());
-        while replies.recv_many(&mut answers, 4096).await > 0 {}
-        answers.iter().filter_map(|(_, row)| row.as_ref()).for_each(|row| self.tally(row));
+        let again = std::mem::take(&mut self.ledger.missing);
+        let Collection { routed, partitions, mut asked } =
+            registry.send(Collect { again }).await.map_err(StoreError::failed)?;
+        // Neighbours in the store are written together.
+        asked.sort_unstable();
+        loop {
+            let mut retries = 0;
+            let fits = |id: &&SubscriptionId| {
+                let is_room = retries < RETRIES_PER_SLICE;
+                retries += self.backlog.get(id).map_or(0, |backlog| backlog.retries);
+                is_room
+            };
+            let slice = asked.split_off(asked.len() - asked.iter().rev().take_while(fits).count());
+            let (rows, mut replies) = mpsc::unbounded_channel();
+            registry.do_send(Ask { ids: slice.clone(), rows });
+            let mut answers = Vec::with_capacity(slice.len());
+            while replies.recv_many(&mut answers, 4096).await > 0 {}
+            answers.iter().filter_map(|(_, row)| row.as_ref()).for_each(|row| self.tally(row));
 
-        let Some(checkpoint) = self.ledger.collected(collection, answers) else { return Ok(()) };
-        let result = shared.state.checkpoint(checkpoint.clone()).await;
-        self.ledger.written(checkpoint, result.is_ok());
-        result
+            let collection = Collection { routed: if asked.is_empty() { routed } else { 0 }, partitions, asked: slice };
+            let mut result = Ok(());
+            if let Some(checkpoint) = self.ledger.collected(collection, answers) {
+                result = shared.state.checkpoint(checkpoint.clone()).await;
+                self.ledger.written(checkpoint, result.is_ok());
+            }
+            if asked.is_empty() || result.is_err() || !self.ledger.missing.is_empty() {
+                self.ledger.missing.extend(asked);
+                return result;
+            }
+        }
     }
 
     /// Forgets the rows of partitions that another router takes over.
@@ -93,12 +122,13 @@ impl Checkpointer {
         let retried =
             progress.retries.iter().filter(|attempt| attempt.kind == Kind::Event).map(|attempt| attempt.position);
         let oldest = retried.chain(progress.waiting_from.map(|position| position + 1)).min().unwrap_or(Position::MAX);
-        self.backlog.insert(row.id, (progress.waiting + progress.retries.len() as u64, oldest));
+        self.backlog.insert(row.id, Backlog { waiting: progress.waiting, retries: progress.retries.len(), oldest });
     }
 
     /// How many deliveries the running subscriptions have unsettled, and the position of the oldest.
     pub fn backlog(&mut self, actors: &super::Actors) -> (u64, Option<Position>) {
         self.backlog.retain(|id, _| actors.slot(*id).is_some());
-        (self.backlog.values().map(|(count, _)| count).sum(), self.backlog.values().map(|(_, oldest)| *oldest).min())
+        let count = self.backlog.values().map(|backlog| backlog.waiting + backlog.retries as u64).sum();
+        (count, self.backlog.values().map(|backlog| backlog.oldest).min())
     }
 }

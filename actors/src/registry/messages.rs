@@ -19,6 +19,7 @@ use crate::subscription::{Died, Launch, Live, Mail, Partitions, SubscriptionId};
 #[derive(Message)]
 #[rtype(Position)]
 pub struct Route {
+    pub after: Position,
     pub events: Vec<Arc<Event>>,
     pub permit: OwnedSemaphorePermit,
 }
@@ -26,7 +27,8 @@ pub struct Route {
 impl Handler<Route> for Registry {
     type Result = Position;
 
-    fn handle(&mut self, Route { events, permit }: Route, _: &mut Context<Self>) -> Position {
+    fn handle(&mut self, Route { after, events, permit }: Route, _: &mut Context<Self>) -> Position {
+        self.routed = after;
         self.route(&events, permit);
         self.routed
     }
@@ -104,12 +106,11 @@ impl Handler<Release> for Registry {
     }
 }
 
-/// Asks every actor that may have changed for its row, and `again` too.
+/// Lists the actors whose row may have changed, with `again` among them.
 #[derive(Message)]
 #[rtype(Collection)]
 pub struct Collect {
     pub again: Vec<SubscriptionId>,
-    pub rows: mpsc::UnboundedSender<(SubscriptionId, Option<Row>)>,
 }
 
 pub struct Collection {
@@ -121,7 +122,7 @@ pub struct Collection {
 impl Handler<Collect> for Registry {
     type Result = MessageResult<Collect>;
 
-    fn handle(&mut self, Collect { again, rows }: Collect, _: &mut Context<Self>) -> Self::Result {
+    fn handle(&mut self, Collect { again }: Collect, _: &mut Context<Self>) -> Self::Result {
         let changed = std::mem::take(&mut *self.shared.changed.lock());
         for id in changed.into_iter().chain(again) {
             if let Some(slot) = self.actors.slot(id) {
@@ -132,11 +133,30 @@ impl Handler<Collect> for Registry {
         for slot in std::mem::take(&mut self.watched) {
             if let Some(member) = self.members.get_mut(slot as usize).filter(|member| member.is_watched) {
                 member.is_watched = false;
-                member.address.do_send(Mail::Snapshot(rows.clone()));
                 asked.push(member.live.record.id);
             }
         }
         MessageResult(Collection { routed: self.routed, partitions: self.partitions, asked })
+    }
+}
+
+/// Asks these actors for their rows. One that has ended meanwhile has none.
+#[derive(Message)]
+#[rtype("()")]
+pub struct Ask {
+    pub ids: Vec<SubscriptionId>,
+    pub rows: mpsc::UnboundedSender<(SubscriptionId, Option<Row>)>,
+}
+
+impl Handler<Ask> for Registry {
+    type Result = ();
+
+    fn handle(&mut self, Ask { ids, rows }: Ask, _: &mut Context<Self>) {
+        for id in ids {
+            if self.actors.send(id, Mail::Snapshot(rows.clone())).is_none() {
+                let _ = rows.send((id, None));
+            }
+        }
     }
 }
 

@@ -214,11 +214,13 @@ async fn follow(shared: Arc<Shared>, registry: Addr<Registry>, mut routed: Posit
     let mut bounds = log.watch().subscribe();
     while bounds.wait_for(|bounds| bounds.head > routed).await.is_ok() {
         let Ok(permit) = batches.clone().acquire_owned().await else { return };
-        match log.read(routed, BATCH_EVENTS).await {
-            Ok(events) if !events.is_empty() => match registry.send(Route { events, permit }).await {
-                Ok(position) => routed = position,
-                Err(_) => return,
-            },
+        // Only a router without partitions can be behind what was trimmed.
+        let after = routed.max(bounds.borrow().trimmed);
+        match log.read(after, BATCH_EVENTS).await {
+            Ok(events) if !events.is_empty() || after > routed => {
+                let Ok(position) = registry.send(Route { after, events, permit }).await else { return };
+                routed = position;
+            }
             unread => {
                 if let Err(error) = unread {
                     tracing::warn!(%error, "routing waits, because the log cannot be read");

@@ -22,6 +22,10 @@ pub enum Command {
     Recheck {
         login: String,
     },
+    /// To every router: how many streams this login has open.
+    Streams {
+        login: String,
+    },
     /// To every router: up to this many subscriptions that the event at this position was routed to.
     Matching(Position, usize),
     /// To every router: up to `limit` subscriptions that have lately ended, or just the one.
@@ -96,6 +100,7 @@ impl Router {
             },
             Command::WriteHistory => self.write_history().await.map(|()| Reply::Nothing)?,
             Command::LearnLayouts => self.put_in_force(None).await.map(|_| Reply::Nothing)?,
+            Command::Streams { ref login } => Reply::Count(self.0.streams.count(login)),
             Command::Notices => Reply::Notices(self.0.notices.list()),
             Command::Ended { id, ref workspace, limit } => {
                 let is_wanted = |ended: &&Ended| {

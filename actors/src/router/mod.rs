@@ -43,6 +43,7 @@ use crate::subscription::{Partitions, RetryPolicy, tag};
 
 /// Changes to subscriptions that are under way at once when many are due, so that they share writes.
 const CHANGES_AT_ONCE: usize = 256;
+const INSISTED_CHANGES: usize = 10_000;
 
 #[derive(Clone, Debug)]
 pub struct Settings {
@@ -90,6 +91,7 @@ struct Inner {
     subscribing: Locks,
     /// One refresh at a time for each id, so that an actor never gets an older record after a newer one.
     refreshing: Locks,
+    insisting: Arc<tokio::sync::Semaphore>,
     streams: stream::Streams,
     ended: Mutex<VecDeque<Ended>>,
     notices: notices::Notices,
@@ -165,6 +167,7 @@ impl Router {
             writing_history: Default::default(),
             subscribing: Locks::default(),
             refreshing: Locks::default(),
+            insisting: tokio::sync::Semaphore::new(INSISTED_CHANGES).into(),
             streams: Default::default(),
             ended: Mutex::default(),
             notices: Default::default(),
@@ -248,24 +251,46 @@ impl Router {
     ) -> StoreResult<Option<Login>> {
         let (router, id) = (self.clone(), id.to_owned());
         detached(async move {
-            let directory = router.directory();
-            let login = directory.update(&id, change).await?;
-            let grants = directory.all::<Login>(&[format!("parent:{id}")]).await?;
-            for id in grants.iter().map(|grant| &grant.id).chain([&id]) {
-                router.ask_all(Command::Recheck { login: id.clone() }).await?;
-                let subscriptions = router.state().subscriptions(&[tag::login(id)], None, usize::MAX).await?;
-                iter(subscriptions)
-                    .map(|record| router.refresh(record.id))
-                    .buffer_unordered(CHANGES_AT_ONCE)
-                    .try_for_each(async |_| Ok(()))
-                    .await?;
+            let changed = async {
+                let login = router.directory().update(&id, change).await?;
+                router.enforce_login(&id).await.map(|()| login)
+            };
+            let outcome = changed.await;
+            if outcome.is_err() {
+                router.insist(async move |router| router.enforce_login(&id).await);
             }
-            for grant in grants.iter().filter(|_| login.is_none()) {
-                directory.remove::<Login>(&grant.id).await?;
-            }
-            Ok(login)
+            outcome
         })
         .await
+    }
+
+    async fn enforce_login(&self, id: &str) -> StoreResult<()> {
+        let directory = self.directory();
+        let grants = directory.all::<Login>(&[format!("parent:{id}")]).await?;
+        for id in grants.iter().map(|grant| grant.id.as_str()).chain([id]) {
+            self.ask_all(Command::Recheck { login: id.into() }).await?;
+            let subscriptions = self.state().subscriptions(&[tag::login(id)], None, usize::MAX).await?;
+            let refreshes = iter(subscriptions).map(|record| self.refresh(record.id));
+            refreshes.buffer_unordered(CHANGES_AT_ONCE).try_for_each(async |_| Ok(())).await?;
+        }
+        if !grants.is_empty() && directory.get::<Login>(id).await?.is_none() {
+            for grant in grants {
+                directory.remove::<Login>(&grant.id).await?;
+            }
+        }
+        Ok(())
+    }
+
+    /// A change that failed may be in the store all the same, so what puts it in force is repeated until it works.
+    /// Past a bound on such repeats, the caller's own retry has to do.
+    fn insist(&self, enforce: impl AsyncFn(&Self) -> StoreResult<()> + 'static) {
+        let (router, Ok(permit)) = (self.clone(), self.0.insisting.clone().try_acquire_owned()) else { return };
+        actix_rt::spawn(async move {
+            let _permit = permit;
+            while enforce(&router).await.is_err() {
+                tokio::time::sleep(Duration::from_secs(1)).await;
+            }
+        });
     }
 
     /// Puts a new catalog in force, ends what it no longer allows, and says whether anything changed.
@@ -310,6 +335,9 @@ impl Router {
 
     /// Lets this router begin attempts for `partitions` until then, or with `None` for ever.
     pub fn grant(&self, partitions: Partitions, until: Option<Instant>) {
+        if self.0.shared.tenure.has_lapsed() {
+            self.0.streams.recheck(None);
+        }
         self.0.shared.tenure.grant(partitions, until);
     }
 }

@@ -83,6 +83,9 @@ impl Router {
     /// `finished` is a generation that has sent its `terminated` body.
     pub(super) async fn refresh_here(&self, id: SubscriptionId, finished: Option<u64>) -> StoreResult<Reply> {
         let _refreshing = self.0.refreshing.lock(id).await;
+        if !self.0.shared.tenure.holds(id) {
+            return Ok(Reply::NotHere);
+        }
         let live = self.settle(id, finished).await?;
         let (stopped, has_stopped) = oneshot::channel();
         if !self.0.registry.send(Apply { id, live, stopped }).await.map_err(StoreError::failed)? {
@@ -147,10 +150,15 @@ impl Router {
 
     /// Starts the stored subscriptions of `partitions` where their checkpoints left them.
     pub async fn adopt(&self, partitions: Partitions) -> StoreResult<()> {
-        let stored = self.state().saved_in(partitions).await?;
+        if self.0.peers.is_some() {
+            // While it was out of touch, this router may have missed another's layouts.
+            self.put_in_force(None).await?;
+        }
+        let (_reloading, stored) = (self.0.reloading.lock().await, self.state().saved_in(partitions).await?);
         // A row may name events that this router has yet to route, and they would be sent twice.
         let furthest = stored.iter().map(|saved| saved.routed).max().unwrap_or(0);
         while self.whereabouts().await?.0 < furthest {
+            self.reader().log.bounds().await?;
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
         let (catalog, mut logins) = (self.0.selecting.load_full(), HashMap::new());

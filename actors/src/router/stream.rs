@@ -11,8 +11,8 @@ use parking_lot::Mutex;
 use tokio::sync::{Notify, oneshot};
 use tokio::time::Instant;
 
-use super::Router;
 use super::owner::reselect;
+use super::{Command, Reply, Router};
 use crate::catalog::Selector;
 use crate::cursor::{Cursor, Position};
 use crate::event::Event;
@@ -47,6 +47,10 @@ pub(super) struct Streams {
 }
 
 impl Streams {
+    pub fn count(&self, login: &str) -> usize {
+        self.by_login.lock().get(login).map_or(0, BTreeMap::len)
+    }
+
     /// Has the streams of one login, or all of them, check their access before they send more.
     pub fn recheck(&self, login: Option<&str>) {
         let by_login = self.by_login.lock();
@@ -117,7 +121,21 @@ pub struct Stream {
 }
 
 impl Router {
-    pub fn seat(&self, login: &Login, name: Option<&str>, arguments: String) -> Result<Seat, Refusal> {
+    /// The seat is taken before the other routers are asked, so that two which ask at once cannot both pass the limit.
+    pub async fn seat(&self, login: &Login, name: Option<&str>, arguments: String) -> Result<Seat, Refusal> {
+        let (seat, max) = (self.seat_here(login, name, arguments)?, self.settings().streams_per_login);
+        if self.0.peers.is_some() {
+            let counts = Box::pin(self.ask_all(Command::Streams { login: login.id.clone() })).await?;
+            if counts.iter().map(|reply| if let Reply::Count(count) = reply { *count as u64 } else { 0 }).sum::<u64>()
+                > max
+            {
+                return Err(Refusal::Exhausted { limit: "streams", max });
+            }
+        }
+        Ok(seat)
+    }
+
+    fn seat_here(&self, login: &Login, name: Option<&str>, arguments: String) -> Result<Seat, Refusal> {
         let (streams, max) = (&self.0.streams, self.settings().streams_per_login);
         let mut by_login = streams.by_login.lock();
         if by_login.get(&login.id).map_or(0, BTreeMap::len) as u64 >= max {
@@ -211,10 +229,14 @@ impl Stream {
             if router.closing().is_cancelled() {
                 return Ok(Frame::Closed);
             }
-            if info.must_recheck.swap(false, SeqCst) {
-                Box::pin(self.recheck()).await?;
-            }
             let head = router.reader().log.watch().borrow().head;
+            // A router whose lease has lapsed is not told of revocations.
+            if info.must_recheck.swap(false, SeqCst) || router.0.shared.tenure.has_lapsed() {
+                Box::pin(self.recheck()).await?;
+                if router.reader().log.watch().borrow().head > head {
+                    info.wake.notify_one();
+                }
+            }
             if self.position < head {
                 let page = Box::pin(router.reader().page(
                     &self.selector,

@@ -162,18 +162,27 @@ impl Router {
             new: Some(Arc::new(record)),
             limit,
         };
-        match self.state().write_subscription(write).await? {
+        match self.write(write).await? {
             Written::Done => {}
             Written::Conflict => return Ok(None),
             Written::NoRoom => return Err(no_room),
         }
-        let report = self.refresh(id).await?.map(|inspection| inspection.report);
+        let report = self.refresh(id).await.inspect_err(|_| self.insist_on(id))?.map(|inspection| inspection.report);
         let renewal = live.map(|_| report.unwrap_or(Report { watermark: start, ..Report::default() }));
         let cursor = selector
             .kind
             .replay
             .then(|| self.reader().log.epochs().cursor(renewal.as_ref().map_or(start, |report| report.watermark)));
         Ok(Some(Subscribed { id, lease_end, cursor, truncated, renewal }))
+    }
+
+    async fn write(&self, write: SubscriptionWrite) -> StoreResult<Written> {
+        let id = write.id;
+        self.state().write_subscription(write).await.inspect_err(|_| self.insist_on(id))
+    }
+
+    fn insist_on(&self, id: SubscriptionId) {
+        self.insist(async move |router| router.refresh(id).await.map(drop));
     }
 
     /// Challenges the callback, unless the dialect lets a live subscription at the same URL vouch for it.
@@ -228,14 +237,14 @@ impl Router {
                         .await?;
                 }
                 let write = SubscriptionWrite { id, old: Some(record.revision), new: None, limit: 0 };
-                if router.state().write_subscription(write).await? == Written::Done {
+                if router.write(write).await? == Written::Done {
                     let (reason, detail) = if by_operator {
                         ("deleted", "An operator deleted it.")
                     } else {
                         ("unsubscribed", "Its client unsubscribed.")
                     };
                     router.note_end(&record, reason, detail.into());
-                    router.refresh(id).await?;
+                    router.refresh(id).await.inspect_err(|_| router.insist_on(id))?;
                     return Ok(true);
                 }
             }

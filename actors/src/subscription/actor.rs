@@ -152,8 +152,8 @@ impl SubscriptionActor {
         (had_row || self.has_row).then_some(Row { id: record.id, generation: record.generation, progress })
     }
 
-    fn take(&mut self, done: Done) {
-        let (shared, now) = (&self.sender.shared, Moment::now());
+    fn take(&mut self, done: Done, now: Moment) {
+        let shared = &self.sender.shared;
         match done {
             Done::Searched(found) => shared.metrics.count(Verdict::Expired, self.machine.searched(found, now)),
             Done::Tried { attempt, outcome, entry } => {
@@ -181,7 +181,7 @@ impl SubscriptionActor {
                 });
             }
             match self.work.as_mut().map(|work| work.poll_next_unpin(task)) {
-                Some(Poll::Ready(Some(done))) => self.take(done),
+                Some(Poll::Ready(Some(done))) => self.take(done, now),
                 _ if self.wait(now, task).is_pending() => return,
                 _ => {}
             }

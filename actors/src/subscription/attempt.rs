@@ -5,10 +5,12 @@ use std::rc::Rc;
 use std::sync::Arc;
 use std::time::Instant;
 
+use xxhash_rust::xxh3::xxh3_128_with_seed;
+
 use super::actor::Live;
 use super::machine::{Found, Order, Outcome};
 use super::{Attempt, Kind, Status};
-use crate::callback::{Failure, Post, hmac, in_turn};
+use crate::callback::{Failure, Post, in_turn};
 use crate::cursor::Position;
 use crate::event::Event;
 use crate::history::{Entry, Verdict};
@@ -91,7 +93,7 @@ impl Sender {
         let accepted_at = event.map(|event| event.accepted_at);
         let post = Post::new(record.id, id, body, record.secrets(now).map(|(secret, _)| secret), now);
         let began = Instant::now();
-        let answer = callbacks.deliver(&record.url, &post, settings.timeout).await;
+        let answer = callbacks.deliver(&record.url, &post, began + settings.timeout).await;
         let took = began.elapsed();
 
         let status = answer.as_ref().map(|answer| answer.status.as_u16()).map_err(|failure| *failure);
@@ -156,11 +158,8 @@ fn message_id(generation: u64, attempt: Attempt) -> String {
         Kind::Gap => "msg_gap_",
         Kind::Terminated => "msg_terminated_",
     };
-    let hash = hmac(
-        &generation.to_be_bytes(),
-        &[&[attempt.kind as u8], &attempt.position.to_be_bytes(), &attempt.round.to_be_bytes()],
-    );
+    let message = u128::from(attempt.position) << 64 | u128::from(attempt.round) << 8 | attempt.kind as u128;
     let mut digits = [0; 32];
-    let _ = hex::encode_to_slice(&hash[..16], &mut digits);
+    let _ = hex::encode_to_slice(xxh3_128_with_seed(&message.to_be_bytes(), generation).to_be_bytes(), &mut digits);
     [prefix, str::from_utf8(&digits).unwrap_or_default()].concat()
 }

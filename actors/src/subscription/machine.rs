@@ -312,8 +312,12 @@ impl Machine {
 
     /// What a checkpoint has to store. Also gives back the memory of a subscription that has gone quiet.
     pub fn progress(&mut self) -> Option<Progress> {
-        if self.is_settled() {
+        if self.queue.is_empty() && self.in_flight.is_empty() {
             (self.queue, self.in_flight) = Default::default();
+        } else if self.failures_in_a_row >= DOWN_FAILURES {
+            self.queue.shrink_to_fit();
+        }
+        if self.is_settled() {
             return None;
         }
         self.retries.find_floor();
@@ -358,11 +362,16 @@ impl Machine {
     }
 
     fn may_start_fresh(&self) -> bool {
-        !self.queue.is_empty() && self.retries.len() < RETRIES && self.flying(true) < usize::from(self.window)
+        !self.queue.is_empty() && self.retries.len() < RETRIES && self.flying(true) < self.room()
     }
 
     fn may_retry(&self) -> bool {
-        self.retries.len() > 0 && self.flying(false) < usize::from(self.window)
+        self.retries.len() > 0 && self.flying(false) < self.room()
+    }
+
+    /// A callback that only fails is tried one at a time, since attempts that wait for their turn take memory.
+    fn room(&self) -> usize {
+        if self.failures_in_a_row >= DOWN_FAILURES { 1 } else { self.window.into() }
     }
 
     fn standing(&self, now: Moment) -> Standing {

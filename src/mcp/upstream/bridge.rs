@@ -23,7 +23,11 @@ pub struct Channel(Caller, Arc<Session>);
 
 impl Channel {
     async fn send(&self, message: String) -> Result<Reply, Fault> {
-        let request = self.0.request(Method::POST).insert_header(("mcp-protocol-version", self.1.version.as_str()));
+        self.request(Method::POST, message).await
+    }
+
+    async fn request(&self, method: Method, message: String) -> Result<Reply, Fault> {
+        let request = self.0.request(method).insert_header(("mcp-protocol-version", self.1.version.as_str()));
         self.0
             .send(
                 self.1.id.iter().fold(request, |request, id| request.insert_header((SESSION_HEADER, id.as_str()))),
@@ -42,6 +46,7 @@ impl Channel {
 pub struct Pending {
     channel: Channel,
     id: Option<String>,
+    ends_session: bool,
 }
 
 impl Pending {
@@ -63,7 +68,12 @@ impl Pending {
 
 impl Drop for Pending {
     fn drop(&mut self) {
-        if let Some(id) = self.id.take() {
+        if self.ends_session {
+            let channel = self.channel.clone();
+            actix_web::rt::spawn(
+                async move { patiently(channel.request(Method::DELETE, String::new())).await.map(drop) },
+            );
+        } else if let Some(id) = self.id.take() {
             self.channel.send_later(
                 json!({ "jsonrpc": "2.0", "method": "notifications/cancelled", "params": { "requestId": id } }),
             );
@@ -73,7 +83,7 @@ impl Drop for Pending {
 
 impl Link<'_> {
     pub(super) async fn session(&self) -> Result<Arc<Session>, Fault> {
-        self.caller.upstream.sessions.get_or_insert_async(self.login, self.open_session()).await
+        self.caller.upstream.sessions.get_or_insert_async(self.login_id(), self.open_session()).await
     }
 
     async fn open_session(&self) -> Result<Arc<Session>, Fault> {
@@ -112,12 +122,16 @@ impl Link<'_> {
         }
         let mut may_renew = true;
         loop {
-            let channel = Channel(self.caller.clone(), patiently(self.session()).await?);
-            let mut pending = Pending { channel: channel.clone(), id: Some(id.clone()) };
+            let shared = patiently(self.session()).await?;
+            // Strangers must not see each other's state, so each of their requests has a session of its own.
+            let ends_session = self.login.is_none() && shared.id.is_some();
+            let session = if ends_session { patiently(self.open_session()).await? } else { shared };
+            let channel = Channel(self.caller.clone(), session);
+            let mut pending = Pending { channel: channel.clone(), id: Some(id.clone()), ends_session };
             let reply = channel.send(message.clone()).await.inspect_err(|_| pending.answered())?;
             // The upstream has forgotten the session, and so has not run the request. Many say that with 400.
             if matches!(reply.status().as_u16(), 400 | 404) && std::mem::take(&mut may_renew) {
-                self.caller.upstream.sessions.remove_if(self.login, |stored| Arc::ptr_eq(stored, &channel.1));
+                self.caller.upstream.sessions.remove_if(self.login_id(), |stored| Arc::ptr_eq(stored, &channel.1));
                 pending.answered();
             } else {
                 return Ok(reply.bridged(pending));

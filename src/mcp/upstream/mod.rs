@@ -12,7 +12,6 @@ use actix_web::http::{Method, StatusCode};
 use actix_web::{HttpRequest, HttpResponse};
 use futures_util::StreamExt;
 use futures_util::stream::LocalBoxStream;
-use parking_lot::Mutex;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use quick_cache::sync::Cache;
 use rookery_actors::callback::{CallbackUrl, Line};
@@ -34,7 +33,7 @@ pub const SESSION_HEADER: HeaderName = HeaderName::from_static("mcp-session-id")
 const KNOWN_FOR: Duration = Duration::from_secs(30);
 /// How long events wait for the upstream's part of a handshake. Calls that are its own have no deadline.
 const PATIENCE: Duration = Duration::from_secs(3);
-/// The logins for which a session and the tool names are kept.
+/// The logins for which something is kept.
 const LOGINS: usize = 10_000;
 const TOOL_PAGES: usize = 100;
 const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
@@ -42,8 +41,8 @@ const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
 pub struct Upstream {
     pub url: CallbackUrl,
     authorization: Option<HeaderValue>,
-    profile: Mutex<Option<(Instant, Arc<Profile>)>>,
-    /// By login.
+    /// All by login, since the upstream may tell each something else.
+    profiles: Cache<String, (Instant, Arc<Profile>)>,
     sessions: Cache<String, Arc<Session>>,
     tool_names: Cache<String, (Instant, Arc<[String]>)>,
 }
@@ -65,7 +64,7 @@ impl Upstream {
         Ok(Some(Self {
             url: CallbackUrl::parse(url, true).map_err(anyhow::Error::msg)?,
             authorization: key.map(|key| format!("Bearer {key}").try_into()).transpose()?,
-            profile: Mutex::default(),
+            profiles: Cache::new(LOGINS),
             sessions: Cache::new(LOGINS),
             tool_names: Cache::new(LOGINS),
         }))
@@ -114,7 +113,7 @@ impl Caller {
         let response = request.send_body(body).await.map_err(|error| {
             tracing::debug!(%url, %error, "the upstream cannot be reached");
             // It may come back as another version of itself.
-            self.upstream.profile.lock().take();
+            self.upstream.profiles.clear();
             unavailable("cannot be reached")
         })?;
         match response.status().as_u16() {
@@ -129,8 +128,8 @@ pub struct Link<'a> {
     app: &'a App,
     endpoint: &'a Endpoint,
     request: &'a HttpRequest,
-    /// Empty on an endpoint that is open to all.
-    login: &'a str,
+    /// `None` on an endpoint that is open to all.
+    login: Option<&'a Login>,
     caller: Caller,
 }
 
@@ -161,11 +160,15 @@ impl<'a> Link<'a> {
             identity.extend((!login.only.is_empty()).then(|| ("rookery-only", escape(&json!(login.only).to_string()))));
         }
         let caller = Caller { upstream: upstream.clone(), line: line.clone(), identity: identity.into() };
-        Ok(Self { app, endpoint, request, login: login.map_or("", |login| &login.id), caller })
+        Ok(Self { app, endpoint, request, login, caller })
+    }
+
+    fn login_id(&self) -> &str {
+        self.login.map_or("", |login| &login.id)
     }
 
     fn session_purpose(&self) -> String {
-        format!("session {} {}", self.endpoint.path, self.login)
+        format!("session {} {}", self.endpoint.path, self.login_id())
     }
 
     /// The client's request with the headers that are MCP's own, and its session as the upstream knows it.
@@ -186,8 +189,22 @@ impl<'a> Link<'a> {
         )))
     }
 
+    /// A stream that this opens counts against the login's limit, and ends with the login or the router.
     pub async fn pass_bodiless(&self) -> Result<HttpResponse, Fault> {
-        self.caller.send(self.copy()?, String::new()).await?.until(self.app.router.closing().clone()).relay().await
+        let (router, mut seat) = (&self.app.router, None);
+        if let Some(login) = self.login.filter(|_| self.request.method() == Method::GET) {
+            let taken = router.seat(login, None, String::new()).await;
+            seat =
+                Some(taken.map_err(|refusal| Fault::new(StatusCode::TOO_MANY_REQUESTS, -32603, refusal.to_string()))?);
+        }
+        let closing = router.closing().clone();
+        let end = async move {
+            match seat {
+                Some(seat) => drop(closing.run_until_cancelled(seat.revoked()).await),
+                None => closing.cancelled().await,
+            }
+        };
+        self.caller.send(self.copy()?, String::new()).await?.until(end).relay().await
     }
 
     /// Returns the upstream's result, and its session id sealed so that only this login can use it.
@@ -243,7 +260,7 @@ impl<'a> Link<'a> {
     }
 
     pub async fn profile(&self) -> Result<Arc<Profile>, Fault> {
-        let known = self.caller.upstream.profile.lock().clone();
+        let known = self.caller.upstream.profiles.get(self.login_id());
         if let Some((_, profile)) = known.as_ref().filter(|(learnt, _)| learnt.elapsed() < KNOWN_FOR) {
             return Ok(profile.clone());
         }
@@ -265,20 +282,21 @@ impl<'a> Link<'a> {
         // An upstream that is only slow keeps what was known of it.
         let profile =
             patiently(learn).await.map(Arc::new).or_else(|fault| known.map(|(_, profile)| profile).ok_or(fault))?;
-        Ok(self.caller.upstream.profile.lock().insert((Instant::now(), profile)).1.clone())
+        self.caller.upstream.profiles.insert(self.login_id().into(), (Instant::now(), profile.clone()));
+        Ok(profile)
     }
 
     /// Remembers the names in a complete list of the upstream's tools.
     pub fn note_tools(&self, tools: &[impl AsRef<str>]) -> Arc<[String]> {
         let names: Arc<[_]> =
             tools.iter().filter_map(|tool| serde_json::from_str(json::member(tool.as_ref(), "name")?).ok()).collect();
-        self.caller.upstream.tool_names.insert(self.login.into(), (Instant::now(), names.clone()));
+        self.caller.upstream.tool_names.insert(self.login_id().into(), (Instant::now(), names.clone()));
         names
     }
 
     /// The names of the upstream's tools, or while it is away the last that were known.
     pub async fn tool_names(&self) -> Arc<[String]> {
-        let known = self.caller.upstream.tool_names.get(self.login);
+        let known = self.caller.upstream.tool_names.get(self.login_id());
         if let Some((_, names)) = known.as_ref().filter(|(learnt, _)| learnt.elapsed() < KNOWN_FOR) {
             return names.clone();
         }

@@ -2,11 +2,11 @@
 
 use actix_web::HttpResponse;
 use actix_web::http::{StatusCode, header};
+use futures_util::future::LocalBoxFuture;
 use futures_util::stream::{self, LocalBoxStream};
 use futures_util::{StreamExt, TryStreamExt};
 use rookery_actors::json;
 use serde_json::Value;
-use tokio_util::sync::CancellationToken;
 
 use super::bridge::Pending;
 use super::{SESSION_HEADER, unavailable};
@@ -51,12 +51,13 @@ impl Editor {
 pub struct Reply {
     response: awc::ClientResponse,
     editor: Editor,
-    closing: CancellationToken,
+    /// Ends a stream that is passed on unread.
+    end: LocalBoxFuture<'static, ()>,
 }
 
 impl Reply {
     pub(super) fn new(response: awc::ClientResponse) -> Self {
-        Self { response, editor: Editor::default(), closing: CancellationToken::new() }
+        Self { response, editor: Editor::default(), end: Box::pin(std::future::pending()) }
     }
 
     pub(super) fn status(&self) -> StatusCode {
@@ -77,9 +78,8 @@ impl Reply {
         self
     }
 
-    /// Ends a stream that would otherwise hold up a shutdown.
-    pub(super) fn until(self, closing: CancellationToken) -> Self {
-        Self { closing, ..self }
+    pub(super) fn until(self, end: impl Future<Output = ()> + 'static) -> Self {
+        Self { end: Box::pin(end), ..self }
     }
 
     /// `change` gets the text of the result, and returns another or `None`.
@@ -160,6 +160,6 @@ impl Reply {
         }
         let mut response =
             if is_stream { sse::head() } else { HttpResponse::build(status).content_type(crate::http::JSON).take() };
-        Ok(response.streaming(self.response.map_err(std::io::Error::other).take_until(self.closing.cancelled_owned())))
+        Ok(response.streaming(self.response.map_err(std::io::Error::other).take_until(self.end)))
     }
 }

@@ -160,8 +160,7 @@ impl Group<'_> {
         }) {
             self.changes.set_progress(row.id, row.progress.as_ref());
         }
-        drop(tables);
-        self.changes.routed = Some(checkpoint.routed);
+        self.changes.routed = self.changes.routed.max(Some(checkpoint.routed.max(tables.routed)));
     }
 }
 

@@ -68,14 +68,12 @@ impl Writer {
     }
 
     fn run(mut self, queue: flume::Receiver<Job>) {
-        let (mut closed, mut was_busy) = (None, false);
+        let mut closed = None;
         while closed.is_none()
             && let Ok(first) = queue.recv()
         {
             // A commit costs as much as some ten requests. On a busy core, let those that are ready join this one.
-            if was_busy {
-                std::thread::yield_now();
-            }
+            std::thread::yield_now();
             let mut appends = Vec::new();
             for job in [first].into_iter().chain(queue.drain()) {
                 match job {
@@ -87,7 +85,7 @@ impl Writer {
                     Job::Close(reply) => closed = Some(reply),
                 }
             }
-            was_busy = appends.len() > 1 || !queue.is_empty();
+
             if !appends.is_empty() {
                 let mut batch = Batch::new(appends);
                 let outcome = self

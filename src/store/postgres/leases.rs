@@ -26,11 +26,15 @@ impl Knowledge {
     pub fn of(catalog: &Catalog) -> Self {
         let mut types: Vec<_> = catalog.types().iter().map(|kind| format!("{:?}", kind.definition)).collect();
         types.sort();
-        let words = catalog.types().iter().flat_map(|kind| {
-            kind.definition.filters.keys().map(|filter| format!("{}/{filter}", kind.name)).chain([kind.name.clone()])
-        });
-        Self { hash: hex::encode(&Sha256::digest(types.concat())[..8]), vocabulary: words.collect() }
+        Self { hash: hex::encode(&Sha256::digest(types.concat())[..8]), vocabulary: vocabulary(catalog).collect() }
     }
+}
+
+/// The names of a catalog's types and filters.
+pub fn vocabulary(catalog: &Catalog) -> impl Iterator<Item = String> {
+    catalog.types().iter().flat_map(|kind| {
+        kind.definition.filters.keys().map(|filter| format!("{}/{filter}", kind.name)).chain([kind.name.clone()])
+    })
 }
 
 #[derive(Clone, Debug, Default)]
@@ -78,7 +82,7 @@ impl Leases {
         let sql = "
             WITH own AS (SELECT $2::text || ' via ' || coalesce(host(inet_client_addr()), 'a local socket') AS address),
             earlier AS (
-                DELETE FROM nodes WHERE address = (SELECT address FROM own)
+                DELETE FROM nodes WHERE address = (SELECT address FROM own) AND is_steady()
                 AND NOT EXISTS (SELECT FROM pg_stat_activity WHERE application_name = 'rookery-' || id)
             ) INSERT INTO nodes (id, address, expires, catalog_hash, vocabulary)
             SELECT $1, address, now() + make_interval(secs => $3), $4, $5 FROM own
@@ -111,9 +115,9 @@ impl Leases {
     pub async fn evict(&self) -> StoreResult<Vec<String>> {
         let end =
             "SELECT pg_terminate_backend(pid) FROM nodes JOIN pg_stat_activity ON application_name = 'rookery-' || id
-                   WHERE expires < now() AND id <> $1 AND usename = current_user";
-        let remove =
-            "DELETE FROM nodes WHERE expires < now() AND id <> $1 RETURNING address, pg_notify('rookery_nodes', '')";
+                   WHERE expires < now() AND id <> $1 AND is_steady() AND usename = current_user";
+        let remove = "DELETE FROM nodes WHERE expires < now() AND id <> $1 AND is_steady()
+                      RETURNING address, pg_notify('rookery_nodes', '')";
         let sweep = "WITH unread AS (DELETE FROM mail WHERE recipient NOT IN (SELECT id FROM nodes))
                      DELETE FROM turns WHERE full_at < (extract(epoch FROM now()) - 60) * 1000000";
         self.database.query(end, &[&self.node]).await?;

@@ -1,19 +1,20 @@
 //! Commands between nodes. They travel through the database, so nodes need no way to reach each other.
 
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
+use rookery_actors::catalog::Catalog;
 use rookery_actors::router::{Command, Peers, Reply, Router};
 use rookery_actors::store::{StoreError, StoreResult};
 use rookery_actors::subscription::SubscriptionId;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
-use tokio::sync::oneshot;
+use tokio::sync::{oneshot, watch};
 
 use super::database::Database;
-use super::leases::LEASE;
+use super::leases::{LEASE, vocabulary};
 use super::signals::Signals;
 
 /// Long enough for a dead node's lease to lapse and its partitions to be taken.
@@ -29,16 +30,18 @@ enum Letter {
 pub struct Post {
     database: Database,
     node: i64,
+    catalog: OnceLock<watch::Receiver<Arc<Catalog>>>,
     awaited: Mutex<FxHashMap<u64, oneshot::Sender<StoreResult<Reply>>>>,
 }
 
 impl Post {
     pub fn new(database: Database, node: i64) -> Self {
-        Self { database, node, awaited: Mutex::default() }
+        Self { database, node, catalog: OnceLock::new(), awaited: Mutex::default() }
     }
 
     /// Carries out the commands that come for this node, and passes on the replies to its own.
     pub(super) async fn serve(self: Arc<Self>, router: Router, signals: Arc<Signals>) {
+        self.catalog.get_or_init(|| router.catalog_changes());
         loop {
             signals.mail.wait(POLL_EVERY).await;
             self.awaited.lock().retain(|_, asker| !asker.is_closed());
@@ -89,15 +92,20 @@ fn require_patience(began: Instant) -> StoreResult<()> {
 #[async_trait]
 impl Peers for Post {
     async fn ask_owner(&self, id: SubscriptionId, command: &Command) -> StoreResult<Reply> {
-        let (sql, began) = ("SELECT node FROM partitions WHERE number = $1", Instant::now());
+        // An owner whose catalog is poorer than this node's is about to hand over, and would end a new subscription.
+        let sql = "SELECT node, vocabulary <@ $2 AND NOT vocabulary @> $2 FROM partitions JOIN nodes ON id = node
+                   WHERE number = $1";
+        let own: Vec<_> = self.catalog.get().map(|catalog| vocabulary(&catalog.borrow()).collect()).unwrap_or_default();
+        let (is_refresh, began) = (matches!(command, Command::Refresh(_)), Instant::now());
         loop {
-            match self.database.value::<Option<i64>>(sql, &[&(id.partition() as i16)]).await?.flatten() {
-                Some(owner) => match self.ask(owner, command, began).await? {
+            match self.database.query(sql, &[&(id.partition() as i16), &own]).await?.pop() {
+                Some(owner) if is_refresh && owner.get(1) => {}
+                Some(owner) => match self.ask(owner.get(0), command, began).await? {
                     None | Some(Reply::NotHere) => {}
                     Some(reply) => return Ok(reply),
                 },
                 // Whoever takes the partition reads the store afresh.
-                None if matches!(command, Command::Refresh(_)) => return Ok(Reply::Nothing),
+                None if is_refresh => return Ok(Reply::Nothing),
                 None => {}
             }
             require_patience(began)?;

@@ -66,7 +66,9 @@ async fn nodes_that_append_together_leave_no_gap_and_store_each_id_once() {
     assert_eq!(futures_util::future::join_all(nodes.iter().map(append_all)).await.iter().sum::<usize>(), 400);
     for store in &nodes {
         assert_eq!(store.log.bounds().await.unwrap().head, 400);
-        assert!(store.log.read(0, 1000).await.unwrap().iter().map(|event| event.position).eq(1..=400));
+        for after in 0..400 {
+            assert_eq!(store.log.read(after, 1).await.unwrap()[0].position, after + 1);
+        }
     }
 }
 

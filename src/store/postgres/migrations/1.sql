@@ -44,7 +44,7 @@ CREATE TABLE postings (
     segment bigint NOT NULL,
     index_key bigint NOT NULL,
     last_position bigint NOT NULL,
-    positions bigint [] NOT NULL
+    positions bigint[] NOT NULL
 ) PARTITION BY LIST (segment);
 CREATE INDEX ON postings (index_key, last_position);
 
@@ -66,29 +66,41 @@ ALTER TABLE history ALTER packed SET STORAGE EXTERNAL;
 CREATE INDEX ON history (is_failure, last_position);
 
 -- Forgets the events up to `_through`, seals a segment that is `_age` seconds old, and drops those that are spent.
-CREATE FUNCTION trim_log(_through bigint, _age float8) RETURNS void LANGUAGE plpgsql SET lock_timeout = '500ms' AS $$
+CREATE FUNCTION trim_log(_through bigint, _age float8) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     state log;
+    must_seal boolean;
     spent record;
 BEGIN
+    IF NOT pg_try_advisory_xact_lock('log'::regclass::oid::bigint) THEN
+        RETURN;
+    END IF;
     UPDATE log SET trimmed = least(_through, head) WHERE trimmed < least(_through, head);
-    IF EXISTS (SELECT FROM log JOIN segments ON number = segment
-               WHERE head > segment AND extract(epoch FROM now() - began) >= _age) THEN
-        SELECT * INTO state FROM log FOR UPDATE;
-        IF state.head > state.segment THEN
-            PERFORM begin_segment(state.head, state.written);
-        END IF;
+    SELECT head > segment AND extract(epoch FROM now() - began) >= _age INTO must_seal
+    FROM log JOIN segments ON number = segment;
+    IF NOT must_seal AND (SELECT count(*) FROM segments, log WHERE number <= trimmed) < 2 THEN
+        RETURN;
+    END IF;
+    SELECT * INTO state FROM log FOR UPDATE;
+    -- Appends wait meanwhile, so behind a long reader such as pg_dump the work is left to a later call.
+    SET LOCAL lock_timeout = '10ms';
+    BEGIN
+        LOCK ONLY events, ONLY postings;
+    EXCEPTION WHEN lock_not_available THEN
+        RETURN;
+    END;
+    SET LOCAL lock_timeout = '2s';
+    IF must_seal THEN
+        PERFORM begin_segment(state.head, state.written);
     END IF;
     FOR spent IN SELECT * FROM (
         SELECT number, lead(number) OVER later AS last, lead(written_before) OVER later AS written
         FROM segments WINDOW later AS (ORDER BY number)
-    ) AS sealed WHERE last <= (SELECT trimmed FROM log) LOOP
+    ) AS sealed WHERE last <= state.trimmed LOOP
         UPDATE log SET dropped = greatest(dropped, spent.written);
-        EXECUTE format('DROP TABLE IF EXISTS events_%s, postings_%1$s', spent.number);
+        EXECUTE format('DROP TABLE events_%s, postings_%1$s', spent.number);
         DELETE FROM segments WHERE number = spent.number;
     END LOOP;
--- Behind a long reader, such as pg_dump, appends would queue too. A later call does the work.
-EXCEPTION WHEN lock_not_available THEN
 END $$;
 
 -- Drops the history of trimmed events, and what is beyond `_most` bytes, old successes first.
@@ -119,7 +131,7 @@ CREATE TABLE subscriptions (
     organization bytea,
     revision bigint NOT NULL,
     generation bigint NOT NULL,
-    tags bytea [] NOT NULL,
+    tags bytea[] NOT NULL,
     sealed bytea NOT NULL,
     progress bytea
 ) WITH (fillfactor = 80);
@@ -134,7 +146,7 @@ CREATE TABLE room (
 -- Replaces the subscription `_id`, if it has the revision `_old`. Without `_sealed` it is removed.
 CREATE FUNCTION write_subscription(
     _id bytea, _partition smallint, _old bigint, _limit bigint, _organization bytea,
-    _revision bigint, _generation bigint, _tags bytea [], _sealed bytea, _first_progress bytea
+    _revision bigint, _generation bigint, _tags bytea[], _sealed bytea, _first_progress bytea
 ) RETURNS text LANGUAGE plpgsql AS $$
 DECLARE
     stored record;
@@ -169,7 +181,7 @@ END $$;
 CREATE TABLE documents (
     kind text NOT NULL,
     id bytea NOT NULL,
-    tags bytea [] NOT NULL,
+    tags bytea[] NOT NULL,
     body bytea NOT NULL,
     PRIMARY KEY (kind, id)
 );
@@ -188,9 +200,14 @@ CREATE TABLE nodes (
     expires timestamptz NOT NULL,
     catalog_hash text NOT NULL,
     -- The types and filters that it knows.
-    vocabulary text [] NOT NULL,
+    vocabulary text[] NOT NULL,
     is_leaving boolean NOT NULL DEFAULT false
 );
+
+-- Whether the server has been up long enough for every live node to have connected again.
+CREATE FUNCTION is_steady() RETURNS boolean LANGUAGE sql STABLE AS $$
+    SELECT now() > pg_postmaster_start_time() + interval '4 seconds'
+$$;
 
 CREATE TABLE partitions (
     number smallint PRIMARY KEY,
@@ -201,13 +218,13 @@ CREATE TABLE partitions (
 ) WITH (fillfactor = 30);
 
 CREATE FUNCTION store_checkpoint(
-    _node bigint, _numbers smallint [], _fences bigint [], _routed bigint,
-    _ids bytea [], _generations bigint [], _progress bytea []
+    _node bigint, _numbers smallint[], _fences bigint[], _routed bigint,
+    _ids bytea[], _generations bigint[], _progress bytea[]
 ) RETURNS void LANGUAGE plpgsql AS $$
 DECLARE
     held bigint;
 BEGIN
-    UPDATE partitions SET routed = _routed FROM unnest(_numbers, _fences) AS claimed (number, fence)
+    UPDATE partitions SET routed = greatest(routed, _routed) FROM unnest(_numbers, _fences) AS claimed (number, fence)
     WHERE node = _node AND (partitions.number, partitions.fence) = (claimed.number, claimed.fence);
     GET DIAGNOSTICS held = ROW_COUNT;
     IF held < cardinality(_numbers) THEN
