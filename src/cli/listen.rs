@@ -30,7 +30,7 @@ pub struct Listen {
     /// Filters: a JSON object, or key=text and key:=json
     filters: Vec<String>,
     /// Run this shell command for each event, with the event on standard input. Where the type has cursors,
-    /// the place is saved after exit 0; any other exit stops listening, and the next run begins with that event
+    /// the place is saved after exit 0; any other exit stops listening, and the next run of the same command begins with that event
     #[arg(long, value_name = "CMD")]
     exec: Option<String>,
     /// Where the place is saved [default with --exec: a file under ~/.local/state/rookery]

@@ -74,7 +74,7 @@ pub enum Keys {
     /// Make a key, and print it
     Create {
         name: String,
-        /// A source key for * takes events for any workspace [default: default]
+        /// Its workspace; a source key can have * for any [default: default]
         #[arg(long, short)]
         workspace: Option<String>,
     },
@@ -230,8 +230,13 @@ impl Desk {
         const PATH: &str = "/api/logins";
         match command.unwrap_or(Logins::List { listing: Listing::default(), subject: None }) {
             Logins::List { listing, subject } => {
-                self.list(PATH, &listing, &[("subject", &subject)], &["id", "name", "workspace", "client", "scopes"])
-                    .await
+                self.list(
+                    PATH,
+                    &listing,
+                    &[("subject", &subject)],
+                    &["id", "name", "workspace", "client", "only", "scopes"],
+                )
+                .await
             }
             Logins::Create { name, mut scopes, workspace, organization, only } => {
                 if scopes.is_empty() {
@@ -259,7 +264,12 @@ impl Desk {
                 .await
             }
             Logins::Revoke { id, subject } => {
-                self.delete(&target(PATH, &id.unwrap_or_default(), &[("subject", &subject)]), "Revoked.").await
+                let done = if subject.is_some() {
+                    "Tokens issued to this subject until now are refused. `rookery logins list --subject` shows whether it had logins."
+                } else {
+                    "Revoked."
+                };
+                self.delete(&target(PATH, &id.unwrap_or_default(), &[("subject", &subject)]), done).await
             }
         }
     }

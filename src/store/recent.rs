@@ -40,6 +40,8 @@ pub struct Recent {
 
 impl Recent {
     pub fn new(bytes: usize) -> Self {
+        // The allocator rounds sizes up, and keeps freed pages for a while.
+        let bytes = bytes * 4 / 5;
         let older_bytes = bytes * 2 / 5;
         Self {
             tail: RwLock::default(),

@@ -116,7 +116,7 @@ impl Retries {
         }
         if self.heap.len() == self.heap.capacity() {
             // Doubling would waste half the memory of an outage that thousands of subscriptions share.
-            self.heap.reserve_exact(self.heap.len() / 4 + 1);
+            self.heap.reserve_exact(self.heap.len() / 8 + 4);
         }
         self.heap.push(Reverse(ByStart(attempt)));
     }

@@ -25,9 +25,9 @@ const ROUTED_KEY: &[u8] = b"m/routed";
 /// Progress is split into chunks, and the other values are bounded, so that no page gets there.
 const SEGMENT_BYTES: usize = 4 * 1024 * 1024;
 const CHUNK_BYTES: usize = 16 * 1024;
-/// Reads are served from `Tables`, so this only has to hold the pages that one write changes. With less, sled
-/// reads a page again for each of its keys, and frees none of the copies until the batch ends.
-const CACHE: u64 = 8 * 1024 * 1024;
+/// Reads are served from `Tables`. A write copies a page for each key and frees the copies only at its end,
+/// which is why checkpoints come in slices.
+const CACHE: u64 = 2 * 1024 * 1024;
 
 /// One atomic write. A later change to a thing replaces an earlier one.
 #[derive(Default)]
