@@ -117,7 +117,11 @@ fn a_callback_that_hangs_does_not_make_others_repeat_after_a_kill() {
     rig.hook.on("/hang", |_| hang());
     rig.agent().subscribe(&rig.notes("/hang"));
     let healthy = rig.agent().subscribe(&rig.notes("/healthy"));
-    let events = rig.many(600, &json!({}));
+    let mut events = rig.many(590, &json!({}));
+    rig.hook.wait("/hang", 1);
+    // After a second of hanging, the registry holds its matches back.
+    std::thread::sleep(Duration::from_millis(1100));
+    (0..10).for_each(|_| events.extend(rig.many(1, &json!({}))));
     rig.hook.wait_for_all("/healthy", &events);
     rig.actor_when(&healthy, "waiting", 0);
     rig.checkpoint();

@@ -133,6 +133,7 @@ impl Handler<Collect> for Registry {
         for slot in std::mem::take(&mut self.watched) {
             if let Some(member) = self.members.get_mut(slot as usize).filter(|member| member.is_watched) {
                 member.is_watched = false;
+                member.send_matches(self.routed, None);
                 asked.push(member.live.record.id);
             }
         }

@@ -8,6 +8,7 @@ mod index;
 mod messages;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use actix::{Actor, Addr, ArbiterHandle, AsyncContext, Context, Recipient};
@@ -28,6 +29,8 @@ use crate::subscription::{Died, Launch, Live, Mail, Partitions, SubscriptionActo
 const BATCHES: usize = 4;
 const BATCH_EVENTS: usize = 1024;
 const BATCH_MATCHES: usize = 50_000;
+/// An actor that is stuck is woken for this many matches at once, or at the next checkpoint.
+const HELD_MATCHES: usize = 64;
 
 /// Lets other threads reach an actor without going through the registry's mailbox.
 #[derive(Clone, Default)]
@@ -57,9 +60,20 @@ struct Member {
     live: Arc<Live>,
     keys: Keys,
     incarnation: u64,
-    /// Its matches in the batch being routed.
+    /// The matches that it has not been sent. They go out before any mail that depends on them.
     matched: SmallVec<[Position; 2]>,
+    /// Whether the batch being routed has matched it.
+    is_hit: bool,
     is_watched: bool,
+}
+
+impl Member {
+    fn send_matches(&mut self, through: Position, permit: Option<&Arc<OwnedSemaphorePermit>>) {
+        if !self.matched.is_empty() {
+            let positions = std::mem::take(&mut self.matched);
+            self.address.do_send(Mail::Routed { positions, through, _permit: permit.cloned() });
+        }
+    }
 }
 
 pub struct Registry {
@@ -123,7 +137,7 @@ impl Registry {
                 if member.matched.last() != Some(&event.position)
                     && member.live.selector.as_ref().is_some_and(|selector| selector.matches(event))
                 {
-                    if member.matched.is_empty() {
+                    if !std::mem::replace(&mut member.is_hit, true) {
                         hit.push(slot);
                     }
                     member.matched.push(event.position);
@@ -145,11 +159,10 @@ impl Registry {
         for slot in hit {
             self.watch(slot);
             let member = &mut self.members[slot as usize];
-            member.address.do_send(Mail::Routed {
-                positions: std::mem::take(&mut member.matched),
-                through: self.routed,
-                _permit: permit.clone(),
-            });
+            member.is_hit = false;
+            if member.matched.len() >= HELD_MATCHES || !member.live.is_stuck.load(Relaxed) {
+                member.send_matches(self.routed, Some(&permit));
+            }
         }
     }
 
@@ -181,6 +194,7 @@ impl Registry {
             keys,
             incarnation: self.incarnations,
             matched: SmallVec::new(),
+            is_hit: false,
             is_watched: false,
         });
         self.shared.metrics.subscriptions.set(self.members.len() as i64);
@@ -194,13 +208,15 @@ impl Registry {
         self.index.remove(&member.keys, slot);
         member.keys = live.selector.as_ref().map(|selector| self.index.insert(selector, slot)).unwrap_or_default();
         member.live = live.clone();
+        member.send_matches(self.routed, None);
         member.address.do_send(Mail::Update { live, routed: self.routed });
     }
 
     /// Stops a subscription's actor, and returns how often that had been rebuilt.
     fn remove(&mut self, id: SubscriptionId, stopped: Option<oneshot::Sender<()>>) -> u32 {
         let Some((_, handle)) = self.actors.0.remove(&id) else { return 0 };
-        let member = self.members.remove(handle.slot as usize);
+        let mut member = self.members.remove(handle.slot as usize);
+        member.send_matches(self.routed, None);
         self.index.remove(&member.keys, handle.slot);
         member.address.do_send(Mail::Stop(stopped));
         self.shared.metrics.subscriptions.set(self.members.len() as i64);

@@ -105,7 +105,7 @@ impl Router {
                 judge(&record, login.as_ref(), &self.0.selecting.load(), Moment::now())
             };
             let (new, cause) = match judgement {
-                Judgement::Run(selector) => return Ok(Some(Arc::new(Live { record, selector }))),
+                Judgement::Run(selector) => return Ok(Some(Live::new(record, selector))),
                 Judgement::Restart(status, cause) => {
                     (Some(record.restarted(status, self.reader().log.bounds().await?.head)), cause)
                 }
@@ -168,7 +168,7 @@ impl Router {
             for Saved { subscription: record, progress, routed } in stored.by_ref().take(ADOPTED_AT_ONCE) {
                 match judge(&record, self.login_of(&record, &mut logins).await?, &catalog, now) {
                     Judgement::Run(selector) => {
-                        launches.push(Launch { live: Arc::new(Live { record, selector }), progress, saved: routed })
+                        launches.push(Launch { live: Live::new(record, selector), progress, saved: routed })
                     }
                     _ => unsettled.push(record.id),
                 }

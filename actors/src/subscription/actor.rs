@@ -4,6 +4,7 @@ use std::cell::RefCell;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::task::{Context as Task, Poll};
 use std::time::Duration;
 
@@ -35,6 +36,14 @@ const RESULTS_PER_TURN: usize = 128;
 pub struct Live {
     pub record: Arc<Subscription>,
     pub selector: Option<Selector>,
+    /// Set by the actor while its callback hangs and its queue is full. It is then in no hurry to hear of matches.
+    pub is_stuck: AtomicBool,
+}
+
+impl Live {
+    pub fn new(record: Arc<Subscription>, selector: Option<Selector>) -> Arc<Self> {
+        Arc::new(Self { record, selector, is_stuck: false.into() })
+    }
 }
 
 pub struct Launch {
@@ -51,7 +60,7 @@ pub enum Mail {
     Routed {
         positions: SmallVec<[Position; 2]>,
         through: Position,
-        _permit: Arc<OwnedSemaphorePermit>,
+        _permit: Option<Arc<OwnedSemaphorePermit>>,
     },
     /// A new record of the same generation.
     Update {
@@ -191,6 +200,7 @@ impl SubscriptionActor {
 
     fn wait(&mut self, now: Moment, task: &mut Task<'_>) -> Poll<()> {
         let (shared, live) = (&self.sender.shared, self.sender.live.borrow());
+        live.is_stuck.store(self.machine.is_stuck(now), Relaxed);
         let has_said_all = matches!(live.record.status, Status::Terminating(_)) && self.machine.is_settled();
         if (has_said_all || now >= live.record.lease_end) && !std::mem::replace(&mut self.is_over, true) {
             // The state stays until the store agrees, since a renewal may be on its way.

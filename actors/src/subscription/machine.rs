@@ -302,6 +302,10 @@ impl Machine {
         first_unsettled.map_or(self.seen, |position| position - 1).min(self.behind.unwrap_or(self.seen))
     }
 
+    pub fn is_stuck(&self, now: Moment) -> bool {
+        self.queue.len() == QUEUE && self.standing(now) == Standing::Doubtful
+    }
+
     pub fn is_settled(&self) -> bool {
         self.queue.is_empty()
             && self.behind.is_none()
