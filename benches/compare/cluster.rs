@@ -29,8 +29,9 @@ pub async fn postgres(report: &Report) {
         let (before, own) = (written(), warm_speed(&system, shape).await);
         let wal = (written() - before) / system.sent.get() as f64 / 1024.0;
         drop((system, database));
-        report.against_sdk(what, own, speed(Kind::Sdk, Shape { has_ids: false, ..shape }).await, goal);
-        let rest = (1e6 / own.per_second - own.cpu_us) * shape.fan_out as f64;
+        // Not in turns, since the database would go on working in the other's.
+        report.ratio(what, [own, speed(Kind::Sdk, Shape { has_ids: false, ..shape }).await], "SDK", goal);
+        let rest = (1e6 / own.per_second() - own.cpu_us()) * shape.fan_out as f64;
         report.figure(
             "    the rest of the core, for each event",
             rest,

@@ -11,6 +11,7 @@ use crate::load::{FIRST_ROW, measure, percentile};
 use crate::receiver::now_us;
 use crate::report::{Goal, Report, WARM_UP, duration};
 use crate::system::{Kind, System, mcp};
+use crate::turns::in_turns;
 use crate::wire::Connection;
 
 const SOURCE: &str = r#"
@@ -40,10 +41,13 @@ pub async fn provider(report: &Report) {
         );
         connection.call(&head, body).await;
     };
-    measure(&system, 1, WARM_UP, &send).await;
-    let speed = measure(&system, 1, duration(), &send).await;
-    drop(system);
-    report.against_first_row(&format!("GitHub webhooks of {} KiB", filler.len() / 1024), speed, Goal::None).await;
+    let plain = System::subscribed(Kind::Rookery, FIRST_ROW).await;
+    let speeds = in_turns(
+        duration(),
+        (&system, async |time| measure(&system, 1, time, &send).await),
+        (&plain, async |time| FIRST_ROW.run(&plain, time).await),
+    );
+    report.ratio(&format!("GitHub webhooks of {} KiB", filler.len() / 1024), speeds.await, "first row", Goal::None);
 }
 
 /// Calls go in turn to the example server itself and to Rookery in front of it.

@@ -3,44 +3,50 @@
 use std::time::{Duration, Instant};
 
 use rustix::process::Signal;
-use serde_json::json;
+use serde_json::{Value, json};
 
 use crate::load::{FIRST_ROW, Shape, percentile};
-use crate::report::{Goal, Report, WARM_UP, duration, warm_speed};
+use crate::report::{Goal, Report, WARM_UP, duration};
 use crate::system::{Kind, System};
+use crate::throughput::ALL_MATCH;
+use crate::turns::shapes_in_turns;
+use crate::wire::Connection;
 
-/// Adds subscriptions whose callback never answers, each to the events of one of `keys` keys, or with none to all.
-async fn add_hanging(system: &System, count: usize, keys: usize) {
-    let arguments = |index: usize| index.checked_rem(keys).map_or(json!({}), |key| json!({ "key": format!("k{key}") }));
-    system
-        .each(count, async |index, connection| {
-            drop(connection.json(&system.subscribe(0, arguments(index), &format!("/hang/{index}"), true)).await)
-        })
-        .await;
+/// Adds subscriptions whose callback never answers (`/hang`), or answers 500 (`/fail`).
+async fn add_bad(system: &System, count: usize, path: &str, arguments: fn(usize) -> Value) {
+    let subscribe = async |index, connection: &mut Connection| {
+        connection.json(&system.subscribe(0, arguments(index), &format!("{path}/{index}"), true)).await;
+    };
+    system.each(count, subscribe).await;
 }
 
-/// Every event goes to one healthy subscription and to ten that hang.
+/// 1,000 bad callbacks beside the 100 healthy ones, on the same host and port.
 pub async fn fairness(report: &Report) {
-    let mut system = System::start(Kind::Rookery).await;
-    FIRST_ROW.subscribe(&mut system).await;
-    let alone = warm_speed(&system, FIRST_ROW).await;
-    add_hanging(&system, 1000, 100).await;
+    let by_key: fn(usize) -> Value = |index| json!({ "key": format!("k{}", index % 100) });
+    let unfiltered = |_| json!({});
+    let all_different = |index: usize| json!({ "not": [format!("other {index}")] });
+    let cases = [
+        ("hang, ten matching each event", "/hang", by_key, FIRST_ROW),
+        ("hang, all matching", "/hang", unfiltered, FIRST_ROW),
+        ("answer 500, all matching", "/fail", unfiltered, FIRST_ROW),
+        ("hang, all matching by different filters", "/hang", all_different, FIRST_ROW),
+        ("hang likewise; the healthy all match", "/hang", all_different, ALL_MATCH),
+    ];
     // Long enough for the first attempts to hang, time out and be made again.
     let long = duration().max(Duration::from_secs(15));
-    let beside = FIRST_ROW.run(&system, long).await;
-    report.figure(
-        "healthy throughput beside 1,000 that hang",
-        beside.per_second / alone.per_second,
-        "× alone",
-        Goal::AtLeast(0.8),
-        format_args!("{beside}; alone {alone}"),
-    );
+    for (what, path, arguments, shape) in cases {
+        let (beside, alone) =
+            (System::subscribed(Kind::Rookery, shape).await, System::subscribed(Kind::Rookery, shape).await);
+        add_bad(&beside, 1000, path, arguments).await;
+        let speeds = shapes_in_turns(long, (&beside, shape), (&alone, shape)).await;
+        report.ratio(&format!("beside 1,000 that {what}"), speeds, "alone", Goal::AtLeast(0.8));
+        drop((beside, alone));
 
-    let mut system = System::start(Kind::Rookery).await;
-    FIRST_ROW.subscribe(&mut system).await;
-    add_hanging(&system, 1000, 100).await;
-    let latencies = FIRST_ROW.latencies(&system, 200, long).await;
-    report.figure("their p99 at 200 events/s", percentile(&latencies, 0.99), " ms", Goal::AtMost(100.0), "");
+        let system = System::subscribed(Kind::Rookery, shape).await;
+        add_bad(&system, 1000, path, arguments).await;
+        let latencies = shape.latencies(&system, 200, long).await;
+        report.figure("    p99 at 200 events/s", percentile(&latencies, 0.99), " ms", Goal::AtMost(100.0), "");
+    }
 }
 
 pub async fn outage(report: &Report) {
@@ -52,8 +58,8 @@ pub async fn outages(report: &Report) {
 }
 
 async fn come_back(report: &Report, subscriptions: u64) {
-    let (shape, mut system) = (Shape { subscriptions, ..FIRST_ROW }, System::start(Kind::Rookery).await);
-    shape.subscribe(&mut system).await;
+    let shape = Shape { subscriptions, ..FIRST_ROW };
+    let system = System::subscribed(Kind::Rookery, shape).await;
     tokio::time::sleep(WARM_UP).await;
     let (tally, before) = (&system.receiver.tally, system.mib("VmRSS"));
     tally.is_down.set(true);
@@ -76,12 +82,11 @@ async fn come_back(report: &Report, subscriptions: u64) {
 
 /// One callback hangs through a million events, while the others are delivered to at full speed.
 pub async fn repeats(report: &Report) {
-    let mut system = System::start(Kind::Rookery).await;
-    FIRST_ROW.subscribe(&mut system).await;
-    add_hanging(&system, 1, 0).await;
+    let mut system = System::subscribed(Kind::Rookery, FIRST_ROW).await;
+    add_bad(&system, 1, "/hang", |_| json!({})).await;
     let mut rate = 0.0;
     while system.sent.get() < 1_000_000 {
-        rate = FIRST_ROW.run(&system, Duration::from_secs(5)).await.per_second;
+        rate = FIRST_ROW.run(&system, Duration::from_secs(5)).await.per_second();
     }
     for (signal, name, goal) in [(Signal::KILL, "kill -9", 2.0), (Signal::TERM, "SIGTERM", 0.0)] {
         let tally = system.receiver.tally.clone();

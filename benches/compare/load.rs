@@ -8,7 +8,7 @@ use futures_util::stream::FuturesUnordered;
 use serde_json::json;
 
 use crate::receiver::now_us;
-use crate::system::{CONNECTIONS, NAME, System, cpu_seconds};
+use crate::system::{CONNECTIONS, NAME, System, own_cpu_seconds};
 use crate::wire::Connection;
 
 #[derive(Clone, Copy, PartialEq)]
@@ -41,13 +41,41 @@ pub const FIRST_ROW: Shape = Shape {
     has_ids: false,
 };
 
-#[derive(Clone, Copy)]
+/// What a load got done, and the times that took, in seconds.
+#[derive(Clone, Copy, Default)]
 pub struct Speed {
-    pub per_second: f64,
+    pub delivered: f64,
+    pub seconds: f64,
+    pub system_cpu: f64,
+    pub load_cpu: f64,
+}
+
+impl Speed {
+    pub fn per_second(self) -> f64 {
+        self.delivered / self.seconds
+    }
+
     /// The system's CPU time for each delivery, in microseconds.
-    pub cpu_us: f64,
-    /// How busy the load's own core was. Near 1, it was the limit.
-    pub load: f64,
+    pub fn cpu_us(self) -> f64 {
+        self.system_cpu * 1e6 / self.delivered
+    }
+}
+
+impl std::ops::AddAssign for Speed {
+    fn add_assign(&mut self, more: Self) {
+        self.delivered += more.delivered;
+        self.seconds += more.seconds;
+        self.system_cpu += more.system_cpu;
+        self.load_cpu += more.load_cpu;
+    }
+}
+
+/// Where the load's own core is busy nearly all the time, that was the limit.
+impl std::fmt::Display for Speed {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        let (rate, cpu, load) = (self.per_second(), self.cpu_us(), self.load_cpu / self.seconds * 100.0);
+        write!(f, "{rate:.0}/s ({cpu:.1} µs of CPU each, load's core {load:.0}%)")
+    }
 }
 
 impl Shape {
@@ -180,10 +208,9 @@ pub async fn measure(
     duration: Duration,
     send: impl AsyncFn(&mut Connection, &mut Vec<u8>),
 ) -> Speed {
-    let (tally, own_cpu) =
-        (&system.receiver.tally, || cpu_seconds(&std::fs::read_to_string("/proc/self/stat").unwrap()));
+    let tally = &system.receiver.tally;
     let owed = || system.sent.get() * tally.fan_out.get();
-    let (before, cpu, load, began) = (tally.delivered.get(), system.cpu_seconds(), own_cpu(), Instant::now());
+    let (before, cpu, load, began) = (tally.delivered.get(), system.cpu_seconds(), own_cpu_seconds(), Instant::now());
     let most = (3 * each).max(4_000);
     let sender = async |_| {
         let (mut connection, mut body) = (system.connect().await, Vec::new());
@@ -197,11 +224,11 @@ pub async fn measure(
     };
     (0..CONNECTIONS).map(sender).collect::<FuturesUnordered<_>>().count().await;
     tally.wait_for(owed()).await;
-    let (seconds, delivered) = (began.elapsed().as_secs_f64(), (tally.delivered.get() - before) as f64);
     Speed {
-        per_second: delivered / seconds,
-        cpu_us: (system.cpu_seconds() - cpu) * 1e6 / delivered,
-        load: (own_cpu() - load) / seconds,
+        delivered: (tally.delivered.get() - before) as f64,
+        seconds: began.elapsed().as_secs_f64(),
+        system_cpu: system.cpu_seconds() - cpu,
+        load_cpu: own_cpu_seconds() - load,
     }
 }
 

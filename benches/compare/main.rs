@@ -20,6 +20,7 @@ mod scale;
 mod signing;
 mod system;
 mod throughput;
+mod turns;
 mod wire;
 
 use futures_util::future::LocalBoxFuture;

@@ -45,7 +45,7 @@ async fn push(kind: Kind) -> f64 {
             }
         });
     }
-    crate::report::warm_speed(&system, crate::throughput::ALL_MATCH).await.per_second
+    crate::report::warm_speed(&system, crate::throughput::ALL_MATCH).await.per_second()
 }
 
 /// Polls to the end of the log, and returns how many events and polls that was.

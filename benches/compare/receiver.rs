@@ -79,7 +79,7 @@ async fn serve(acceptor: tokio_rustls::TlsAcceptor, socket: TcpStream, tally: Rc
             &echo[..]
         } else if head.starts_with(b"POST /hang") {
             continue;
-        } else if tally.is_down.get() {
+        } else if tally.is_down.get() || head.starts_with(b"POST /fail") {
             &b"HTTP/1.1 500 Down\r\ncontent-length: 0\r\n\r\n"[..]
         } else {
             tally.count(tally.copies.borrow().get(value("x-mcp-subscription-id")).map_or(0, |copy| *copy), body);

@@ -6,8 +6,9 @@ use rustix::process::Signal;
 use serde_json::{Value, json};
 
 use crate::load::{FIRST_ROW, Shape, Speed, percentile};
-use crate::report::{Goal, Report, WARM_UP, duration, warm_speed};
-use crate::system::{Kind, NAME, System, mcp};
+use crate::report::{Goal, Report, WARM_UP, duration, speed};
+use crate::system::{Kind, NAME, System, mcp, own_cpu_seconds};
+use crate::turns::shapes_in_turns;
 
 /// 10,000 subscriptions, each made with a cursor from before its 100 events in a log of a million.
 pub async fn drain(report: &Report) {
@@ -16,7 +17,7 @@ pub async fn drain(report: &Report) {
     let cursor = system.connect().await.json(&poll).await["result"]["cursor"].take();
     shape.fill(&system, 1_000_000).await;
     system.receiver.tally.fan_out.set(1);
-    let (began, cpu) = (Instant::now(), system.cpu_seconds());
+    let (began, cpu, load) = (Instant::now(), system.cpu_seconds(), own_cpu_seconds());
     let subscribe = async |index: usize, connection: &mut crate::wire::Connection| {
         let (head, body) = system.subscribe(0, json!({ "key": format!("k{index}") }), "/ok", true);
         connection
@@ -25,21 +26,14 @@ pub async fn drain(report: &Report) {
     };
     system.each(10_000, subscribe).await;
     system.receiver.tally.wait_for(1_000_000).await;
-    let (per_second, cpu_us) = (1e6 / began.elapsed().as_secs_f64(), system.cpu_seconds() - cpu);
+    let (seconds, system_cpu) = (began.elapsed().as_secs_f64(), system.cpu_seconds() - cpu);
+    let drained = Speed { delivered: 1e6, seconds, system_cpu, load_cpu: own_cpu_seconds() - load };
     drop(system);
-    let first_row: Speed = report.first_row().await;
-    let detail = format!("{per_second:.0}/s ({cpu_us:.1} µs of CPU each)");
-    report.figure(
-        "10,000 subscriptions, each 100 behind, drain",
-        per_second / first_row.per_second,
-        "× first row",
-        Goal::AtLeast(0.5),
-        detail,
-    );
+    let speeds = [drained, speed(Kind::Rookery, FIRST_ROW).await];
+    report.ratio("10,000 subscriptions, each 100 behind, drain", speeds, "first row", Goal::AtLeast(0.5));
 }
 
 pub async fn million(report: &Report) {
-    report.first_row().await;
     let (shape, mut system) = (Shape { subscriptions: 1_000_000, ..FIRST_ROW }, System::start(Kind::Rookery).await);
     let before = system.mib("VmRSS");
     shape.subscribe(&mut system).await;
@@ -54,7 +48,10 @@ pub async fn million(report: &Report) {
         "",
     );
     report.figure("  memory for each", (system.mib("VmRSS") - before) * 1024.0 / 1e6, " KiB", Goal::AtMost(2.5), "");
-    report.against_first_row("  one match each", warm_speed(&system, shape).await, Goal::None).await;
+    let few = System::subscribed(Kind::Rookery, FIRST_ROW).await;
+    let speeds = shapes_in_turns(duration(), (&system, shape), (&few, FIRST_ROW)).await;
+    report.ratio("  one match each", speeds, "first row", Goal::None);
+    drop(few);
 
     let lists = [
         "/api/subscriptions",
@@ -105,7 +102,7 @@ pub async fn soak(report: &Report) {
     shape.subscribe(&mut system).await;
     let mut samples = Vec::new();
     for _ in 0..30 {
-        samples.push([shape.run(&system, duration() * 2).await.per_second, system.mib("VmRSS"), system.disk_mib()]);
+        samples.push([shape.run(&system, duration() * 2).await.per_second(), system.mib("VmRSS"), system.disk_mib()]);
     }
     for (index, (what, unit, goal)) in [
         ("throughput", "/s", Goal::AtLeast(0.9)),

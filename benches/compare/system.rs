@@ -6,8 +6,10 @@ use std::process::{Child, Command, Stdio};
 use std::time::Instant;
 
 use futures_util::future::join_all;
+use rustix::process::{Pid, Signal, kill_process};
 use serde_json::{Value, json};
 
+use crate::load::Shape;
 use crate::process::{ADMIN_KEY, Process};
 use crate::receiver::Receiver;
 use crate::signing::secret;
@@ -63,6 +65,12 @@ impl System {
         Self::with(kind, "", &[]).await
     }
 
+    pub async fn subscribed(kind: Kind, shape: Shape) -> Self {
+        let mut system = Self::start(kind).await;
+        shape.subscribe(&mut system).await;
+        system
+    }
+
     pub async fn with(kind: Kind, more_config: &str, settings: &[(&str, &str)]) -> Self {
         let (mut process, receiver) =
             (Process::new(&[include_str!("config.toml"), more_config].concat(), settings), Receiver::start());
@@ -114,7 +122,7 @@ impl System {
     }
 
     /// Lets the receiver keep answering while the router stops.
-    pub async fn stop(&mut self, signal: rustix::process::Signal) {
+    pub async fn stop(&mut self, signal: Signal) {
         self.process.signal(signal);
         while !self.proc("stat").contains(") Z ") {
             tokio::time::sleep(std::time::Duration::from_millis(5)).await;
@@ -173,9 +181,16 @@ impl System {
         )
     }
 
+    fn pid(&self) -> Pid {
+        self.peer.as_ref().map_or_else(|| self.process.pid(), Pid::from_child)
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(self.pid(), signal).unwrap();
+    }
+
     fn proc(&self, file: &str) -> String {
-        let pid = self.peer.as_ref().map_or_else(|| self.process.pid().as_raw_nonzero().get() as u32, Child::id);
-        std::fs::read_to_string(format!("/proc/{pid}/{file}")).unwrap()
+        std::fs::read_to_string(format!("/proc/{}/{file}", self.pid())).unwrap()
     }
 
     pub fn cpu_seconds(&self) -> f64 {
@@ -202,8 +217,12 @@ impl System {
     }
 }
 
+pub fn own_cpu_seconds() -> f64 {
+    cpu_seconds(&std::fs::read_to_string("/proc/self/stat").unwrap())
+}
+
 /// User and system time, from the text of a `stat` file.
-pub fn cpu_seconds(stat: &str) -> f64 {
+fn cpu_seconds(stat: &str) -> f64 {
     let ticks: f64 = stat
         .rsplit(')')
         .next()

@@ -6,38 +6,22 @@ use std::time::{Duration, Instant};
 use serde_json::json;
 
 use crate::load::{FIRST_ROW, Form, Shape, percentile};
-use crate::report::{Goal, Report, WARM_UP, duration, speed, warm_speed};
+use crate::report::{Goal, Report, WARM_UP, duration, warm_speed};
 use crate::system::{Kind, System};
 
 pub const ALL_MATCH: Shape = Shape { fan_out: 100, ..FIRST_ROW };
 
 pub async fn table(report: &Report) {
-    report.against_sdk(
-        "100 subscriptions, one match each",
-        report.first_row().await,
-        speed(Kind::Sdk, FIRST_ROW).await,
-        Goal::AtLeast(6.0),
-    );
-    report.against_sdk(
-        "100 subscriptions, all match",
-        speed(Kind::Rookery, ALL_MATCH).await,
-        speed(Kind::Sdk, ALL_MATCH).await,
-        Goal::AtLeast(9.0),
-    );
-    report
-        .against_first_row(
-            "10,000 subscriptions, one match each",
-            speed(Kind::Rookery, Shape { subscriptions: 10_000, ..FIRST_ROW }).await,
-            Goal::AtLeast(0.85),
-        )
-        .await;
+    report.against_sdk("100 subscriptions, one match each", FIRST_ROW, Goal::AtLeast(6.0)).await;
+    report.against_sdk("100 subscriptions, all match", ALL_MATCH, Goal::AtLeast(9.0)).await;
+    let many = Shape { subscriptions: 10_000, ..FIRST_ROW };
+    report.against_first_row("10,000 subscriptions, one match each", many, Goal::AtLeast(0.85)).await;
 }
 
 pub async fn latency(report: &Report) {
     let mut sorted = Vec::new();
     for kind in [Kind::Sdk, Kind::Rookery] {
-        let mut system = System::start(kind).await;
-        FIRST_ROW.subscribe(&mut system).await;
+        let system = System::subscribed(kind, FIRST_ROW).await;
         FIRST_ROW.latencies(&system, 200, WARM_UP).await;
         sorted.push(FIRST_ROW.latencies(&system, 200, duration()).await);
     }
@@ -70,24 +54,13 @@ pub async fn forms(report: &Report) {
         ("NDJSON of 1,000, with source ids", Shape { form: Form::Lines(1000), has_ids: true, ..FIRST_ROW }),
     ];
     for (what, shape) in cases {
-        report.against_first_row(what, speed(Kind::Rookery, shape).await, Goal::None).await;
+        report.against_first_row(what, shape, Goal::None).await;
     }
     for (what, bytes) in [("200 B", 200), ("32 KiB", 32 << 10), ("250 KiB", 250 << 10)] {
-        let shape = Shape { bytes, ..FIRST_ROW };
-        report.against_sdk(
-            &format!("payloads of {what}"),
-            speed(Kind::Rookery, shape).await,
-            speed(Kind::Sdk, shape).await,
-            Goal::None,
-        );
+        report.against_sdk(&format!("payloads of {what}"), Shape { bytes, ..FIRST_ROW }, Goal::None).await;
     }
-    report
-        .against_first_row(
-            "payloads of 260 KiB, cut to fit",
-            speed(Kind::Rookery, Shape { bytes: 260 << 10, ..FIRST_ROW }).await,
-            Goal::None,
-        )
-        .await;
+    let too_large = Shape { bytes: 260 << 10, ..FIRST_ROW };
+    report.against_first_row("payloads of 260 KiB, cut to fit", too_large, Goal::None).await;
 }
 
 pub async fn shapes(report: &Report) {
@@ -99,19 +72,19 @@ pub async fn shapes(report: &Report) {
         ("10,000 subscriptions that share their first filter", Shape { shares_a_filter: true, ..many }),
     ];
     for (what, shape) in cases {
-        report.against_first_row(what, speed(Kind::Rookery, shape).await, Goal::None).await;
+        report.against_first_row(what, shape, Goal::None).await;
     }
 }
 
 pub async fn slow(report: &Report) {
     for (subscriptions, goal) in [(1, 300.0), (1000, 10_000.0)] {
-        let (shape, mut system) = (Shape { subscriptions, ..FIRST_ROW }, System::start(Kind::Rookery).await);
-        shape.subscribe(&mut system).await;
+        let shape = Shape { subscriptions, ..FIRST_ROW };
+        let system = System::subscribed(Kind::Rookery, shape).await;
         system.receiver.tally.delay.set(Duration::from_millis(100));
         let speed = warm_speed(&system, shape).await;
         report.figure(
             &format!("callbacks that take 100 ms, subscriptions: {subscriptions}"),
-            speed.per_second,
+            speed.per_second(),
             "/s",
             Goal::AtLeast(goal),
             speed,
