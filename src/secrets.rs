@@ -64,7 +64,7 @@ pub struct Sealer {
 
 impl Sealer {
     pub fn new(key: [u8; 32]) -> Self {
-        Self { key, cipher: XChaCha20Poly1305::new(&hmac(&key, &[b"seal"]).into()) }
+        Self { key, cipher: XChaCha20Poly1305::new(&hmac(&key, [b"seal"]).into()) }
     }
 
     pub fn find(dir: &Path) -> Result<Option<Self>> {
@@ -105,7 +105,7 @@ impl Sealer {
 
     /// Stored with the data, to tell at once that a key is not the one that sealed it.
     pub fn check_value(&self) -> String {
-        hex::encode(hmac(&self.key, &[b"check"]))
+        hex::encode(hmac(&self.key, [b"check"]))
     }
 
     pub fn require_same(&self, stored_check_value: &[u8]) -> Result<()> {

@@ -12,7 +12,7 @@ use crate::throughput::ALL_MATCH;
 use crate::turns::shapes_in_turns;
 use crate::wire::Connection;
 
-/// Adds subscriptions whose callback never answers (`/hang`), or answers 500 (`/fail`).
+/// Adds subscriptions whose callback never answers (`/hang`), answers only once (`/hang-later`) or answers 500 (`/fail`).
 async fn add_bad(system: &System, count: usize, path: &str, arguments: fn(usize) -> Value) {
     let subscribe = async |index, connection: &mut Connection| {
         connection.json(&system.subscribe(0, arguments(index), &format!("{path}/{index}"), true)).await;
@@ -23,29 +23,32 @@ async fn add_bad(system: &System, count: usize, path: &str, arguments: fn(usize)
 /// 1,000 bad callbacks beside the 100 healthy ones, on the same host and port.
 pub async fn fairness(report: &Report) {
     let by_key: fn(usize) -> Value = |index| json!({ "key": format!("k{}", index % 100) });
-    let unfiltered = |_| json!({});
-    let all_different = |index: usize| json!({ "not": [format!("other {index}")] });
+    let all = |index: usize| json!({ "not": [format!("other {index}")] });
     let cases = [
         ("hang, ten matching each event", "/hang", by_key, FIRST_ROW),
-        ("hang, all matching", "/hang", unfiltered, FIRST_ROW),
-        ("answer 500, all matching", "/fail", unfiltered, FIRST_ROW),
-        ("hang, all matching by different filters", "/hang", all_different, FIRST_ROW),
-        ("hang likewise; the healthy all match", "/hang", all_different, ALL_MATCH),
+        ("hang, all matching", "/hang", all, FIRST_ROW),
+        ("hang, with all 1,100 matching", "/hang", all, ALL_MATCH),
+        ("hang, ten matching each of 64 KiB", "/hang", by_key, Shape { bytes: 64 << 10, ..FIRST_ROW }),
+        ("answered once and then hang, all matching", "/hang-later", all, FIRST_ROW),
+        ("answer 500, all matching", "/fail", all, FIRST_ROW),
     ];
     // Long enough for the first attempts to hang, time out and be made again.
     let long = duration().max(Duration::from_secs(15));
     for (what, path, arguments, shape) in cases {
-        let (beside, alone) =
-            (System::subscribed(Kind::Rookery, shape).await, System::subscribed(Kind::Rookery, shape).await);
-        add_bad(&beside, 1000, path, arguments).await;
+        let start = async || {
+            let system = System::subscribed(Kind::Rookery, shape).await;
+            shape.fill(&system, 100).await;
+            add_bad(&system, 1000, path, arguments).await;
+            system
+        };
+        let (beside, alone) = (start().await, System::subscribed(Kind::Rookery, shape).await);
         let speeds = shapes_in_turns(long, (&beside, shape), (&alone, shape)).await;
         report.ratio(&format!("beside 1,000 that {what}"), speeds, "alone", Goal::AtLeast(0.8));
         drop((beside, alone));
 
-        let system = System::subscribed(Kind::Rookery, shape).await;
-        add_bad(&system, 1000, path, arguments).await;
-        let latencies = shape.latencies(&system, 200, long).await;
-        report.figure("    p99 at 200 events/s", percentile(&latencies, 0.99), " ms", Goal::AtMost(100.0), "");
+        let latencies = shape.latencies(&start().await, 200, long).await;
+        let detail = format!("the slowest {:.0} ms", percentile(&latencies, 1.0));
+        report.figure("    p99 at 200 events/s", percentile(&latencies, 0.99), " ms", Goal::AtMost(100.0), detail);
     }
 }
 

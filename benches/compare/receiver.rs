@@ -13,6 +13,8 @@ use tokio::task::{JoinHandle, spawn_local};
 use crate::signing::{certificate, signature};
 use crate::wire::{Reader, find, header, number};
 
+const OK: &[u8] = b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n";
+
 pub fn now_us() -> u64 {
     static ORIGIN: LazyLock<Instant> = LazyLock::new(Instant::now);
     ORIGIN.elapsed().as_micros() as u64
@@ -24,6 +26,7 @@ pub struct Tally {
     /// Where several subscriptions match one event: which of them each id is.
     pub copies: RefCell<rustc_hash::FxHashMap<Vec<u8>, u64>>,
     seen: RefCell<Vec<u64>>,
+    answered_once: RefCell<rustc_hash::FxHashSet<Vec<u8>>>,
     pub delivered: Cell<u64>,
     pub repeats: Cell<u64>,
     pub latencies_us: RefCell<Option<Vec<u64>>>,
@@ -77,6 +80,10 @@ async fn serve(acceptor: tokio_rustls::TlsAcceptor, socket: TcpStream, tally: Rc
         let answer = if body.starts_with(br#"{"type":"#) {
             echo = [format!("HTTP/1.1 200 OK\r\ncontent-length: {}\r\n\r\n", body.len()).as_bytes(), body].concat();
             &echo[..]
+        } else if head.starts_with(b"POST /hang-later")
+            && tally.answered_once.borrow_mut().insert(value("x-mcp-subscription-id").into())
+        {
+            OK
         } else if head.starts_with(b"POST /hang") {
             continue;
         } else if tally.is_down.get() || head.starts_with(b"POST /fail") {
@@ -86,7 +93,7 @@ async fn serve(acceptor: tokio_rustls::TlsAcceptor, socket: TcpStream, tally: Rc
             if !tally.delay.get().is_zero() {
                 tokio::time::sleep(tally.delay.get()).await;
             }
-            &b"HTTP/1.1 200 OK\r\ncontent-length: 0\r\n\r\n"[..]
+            OK
         };
         reader.io.write_all(answer).await.ok()?;
         reader.io.flush().await.ok()?;

@@ -127,7 +127,7 @@ fn start_receiver(folder: &Path, secret: &str) -> Result<(String, mpsc::Receiver
     let receive = move |request: HttpRequest, body: Bytes| {
         let [id, timestamp, signature, _] = HEADERS.map(|name| header(&request, name).unwrap_or_default());
         let mut expected = String::new();
-        secret.sign(id, timestamp, &body, &mut expected);
+        secret.sign(id, timestamp, &[&body], &mut expected);
         let headers: String = HEADERS
             .iter()
             .map(|name| format!("     {name}: {}\n", header(&request, name).unwrap_or_default()))

@@ -316,7 +316,7 @@ mod tests {
             let mut body = r#"[{"name":"t","id":"a.b","timestamp":"2027-01-02T03:04:05+01:00","data":{"k":["v",1]}},{"name":"t","data":{}}]"#.to_owned();
             body.replace_range(at..at + length, &text);
             match intake().parse(&body) {
-                Ok(events) => prop_assert!(events.iter().all(|event| serde_json::from_str::<serde_json::Value>(&event.webhook_body(None).unwrap()).is_ok())),
+                Ok(events) => prop_assert!(events.iter().all(|event| serde_json::from_slice::<serde_json::Value>(&event.webhook_body(None).unwrap().piece(0..usize::MAX)).is_ok())),
                 Err(problem) => prop_assert!([400, 422].contains(&problem.status)),
             }
         }

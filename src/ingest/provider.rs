@@ -119,7 +119,7 @@ impl Provider {
             (text, Encoding::Base64) => BASE64_STANDARD.decode(text).ok(),
         };
         let given: Vec<_> = items.clone().filter_map(decode).collect();
-        let mut expected = self.keys.iter().map(|key| hmac(key, &[before.as_bytes(), bytes, after.as_bytes()]));
+        let mut expected = self.keys.iter().map(|key| hmac(key, [before.as_bytes(), bytes, after.as_bytes()]));
         if !expected.any(|expected| given.iter().any(|given| bool::from(given.ct_eq(&expected)))) {
             return Err(Problem::unauthorized(
                 "The signature does not match; the provider and the router must have the same secret, and nothing between them may change the body.",
@@ -214,7 +214,7 @@ mod tests {
                 let headers = [(HeaderName::from_static("s"), signature.try_into().unwrap())].into_iter().collect();
                 provider.verify(&headers, body, Moment(1_800_000_000_000)).is_ok()
             };
-            let good = format!("t=1800000000,v1={}{{\"a\":1}}", hex::encode(hmac(b"new", &[b"1800000000.{\"a\":1}"]))).into_bytes();
+            let good = format!("t=1800000000,v1={}{{\"a\":1}}", hex::encode(hmac(b"new", [b"1800000000.{\"a\":1}"]))).into_bytes();
             let mut changed = good.clone();
             changed[at % good.len()] = byte;
             prop_assert!(verifies(&good));

@@ -5,6 +5,8 @@ mod dial;
 mod failure;
 mod interim;
 mod pool;
+mod post;
+mod ramp;
 mod secret;
 mod sockets;
 mod url;
@@ -12,9 +14,8 @@ mod url;
 use std::task::Poll;
 use std::time::Duration;
 
-use awc::http::header::{self, HeaderMap, HeaderName, HeaderValue};
+use awc::http::header::{self, HeaderMap};
 use awc::http::{Method, StatusCode};
-use bytes::Bytes;
 use futures_util::StreamExt;
 use subtle::ConstantTimeEq;
 use tokio::sync::Semaphore;
@@ -23,8 +24,9 @@ use tokio::time::{Instant, timeout_at};
 pub use self::address::{AddressGuard, is_public};
 pub use self::dial::{Dialer, Line, tls_config};
 pub use self::failure::Failure;
+pub(crate) use self::post::{Head, Post};
 pub use self::secret::{SigningSecret, decode_secret, hmac};
-pub(crate) use self::sockets::{Sockets, Standing, in_turn};
+pub(crate) use self::sockets::{Socket, Sockets, Standing, in_turn};
 pub use self::url::CallbackUrl;
 use crate::subscription::SubscriptionId;
 use crate::time::Moment;
@@ -35,33 +37,6 @@ const ANSWER_BYTES: usize = 8 * 1024;
 const DRAIN_FOR: Duration = Duration::from_secs(1);
 /// Challenges and downloads under way at once.
 const ERRANDS: usize = 256;
-
-/// A signed POST.
-pub(crate) struct Post {
-    headers: [(HeaderName, HeaderValue); 4],
-    body: Bytes,
-}
-
-impl Post {
-    pub fn new<'a>(
-        subscription: SubscriptionId,
-        id: String,
-        body: String,
-        secrets: impl Iterator<Item = &'a SigningSecret>,
-        now: Moment,
-    ) -> Self {
-        let (timestamp, mut signature) = (now.seconds().to_string(), String::with_capacity(96));
-        secrets.for_each(|secret| secret.sign(&id, &timestamp, body.as_bytes(), &mut signature));
-        let headers = [
-            (const { HeaderName::from_static("webhook-id") }, id),
-            (const { HeaderName::from_static("webhook-timestamp") }, timestamp),
-            (const { HeaderName::from_static("webhook-signature") }, signature),
-            (const { HeaderName::from_static("x-mcp-subscription-id") }, subscription.to_string()),
-        ];
-        let value = |text| HeaderValue::try_from(text).expect("ids, digits and base64 are printable");
-        Self { headers: headers.map(|(name, text): (_, String)| (name, value(text))), body: body.into() }
-    }
-}
 
 pub struct Answer {
     pub status: StatusCode,
@@ -82,7 +57,7 @@ impl Callbacks {
     pub fn new(dialer: Dialer, sockets: usize, threads: usize) -> Self {
         Self {
             dialer,
-            sockets: Sockets::new(sockets),
+            sockets: Sockets::new(sockets, threads),
             errands: Semaphore::new(ERRANDS),
             idle_per_thread: (sockets / threads).max(1),
         }
@@ -107,7 +82,9 @@ impl Callbacks {
     ) -> Result<(), Failure> {
         let (challenge, message) = (hex::encode(rand::random::<[u8; 24]>()), hex::encode(rand::random::<[u8; 12]>()));
         let body = format!(r#"{{"type":"verification","challenge":"{challenge}"}}"#);
-        let post = Post::new(id, format!("msg_verification_{message}"), body, [secret].into_iter(), Moment::now());
+        let head =
+            Head { subscription: id, id: format!("msg_verification_{message}"), secrets: [secret], now: Moment::now() };
+        let post = head.with_text(body);
         let answer = self.errand(url, Some(&post), timeout, ANSWER_BYTES).await?;
         let echo: serde_json::Value = serde_json::from_slice(&answer).map_err(|_| Failure::WrongBody)?;
         let is_same = echo["challenge"].as_str().is_some_and(|echo| echo.as_bytes().ct_eq(challenge.as_bytes()).into());
@@ -179,13 +156,10 @@ impl Callbacks {
 }
 
 fn send(line: &Line, url: &CallbackUrl, post: Option<&Post>) -> awc::SendClientRequest {
-    let Some(post) = post else { return line.request(Method::GET, url.target()).send() };
-    let json = (header::CONTENT_TYPE, HeaderValue::from_static("application/json"));
-    let mut request = line.request(Method::POST, url.target());
-    for (name, value) in post.headers.iter().cloned().chain([json]) {
-        request.headers_mut().insert(name, value);
+    match post {
+        Some(post) => post.send(line.request(Method::POST, url.target())),
+        None => line.request(Method::GET, url.target()).send(),
     }
-    request.send_body(post.body.clone())
 }
 
 fn retry_after(status: StatusCode, headers: &HeaderMap) -> Option<Duration> {

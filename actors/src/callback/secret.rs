@@ -10,9 +10,9 @@ use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 
 /// HMAC-SHA256 of the parts, one after the other.
-pub fn hmac(key: &[u8], parts: &[&[u8]]) -> [u8; 32] {
+pub fn hmac(key: &[u8], parts: impl IntoIterator<Item: AsRef<[u8]>>) -> [u8; 32] {
     let mut mac = Hmac::<Sha256>::new_from_slice(key).expect("HMAC takes a key of any length");
-    parts.iter().for_each(|part| mac.update(part));
+    parts.into_iter().for_each(|part| mac.update(part.as_ref()));
     mac.finalize().into_bytes().into()
 }
 
@@ -31,9 +31,10 @@ impl SigningSecret {
     }
 
     /// Adds this secret's signature to the value of a `webhook-signature` header.
-    pub fn sign(&self, id: &str, timestamp: &str, body: &[u8], header: &mut String) {
+    pub fn sign(&self, id: &str, timestamp: &str, body: &[&[u8]], header: &mut String) {
         header.push_str(if header.is_empty() { "v1," } else { " v1," });
-        BASE64_STANDARD.encode_string(hmac(&self.0, &[id.as_bytes(), b".", timestamp.as_bytes(), b".", body]), header);
+        let before = [id, ".", timestamp, "."].map(str::as_bytes);
+        BASE64_STANDARD.encode_string(hmac(&self.0, before.iter().chain(body)), header);
     }
 
     /// Tells secrets apart without giving them away.
@@ -64,7 +65,8 @@ mod tests {
     fn the_known_answer_of_standard_webhooks_holds() {
         let mut header = String::new();
         let secret = SigningSecret::parse("whsec_MfKQ9r8GKYqrTwjUPD8ILPZIo2LaLaSw").unwrap();
-        secret.sign("msg_p5jXN8AQM9LWM0D4loKWxJek", "1614265330", br#"{"test": 2432232314}"#, &mut header);
+        let body = [r#"{"test": "#, "2432232314}"].map(str::as_bytes);
+        secret.sign("msg_p5jXN8AQM9LWM0D4loKWxJek", "1614265330", &body, &mut header);
         assert_eq!(header, "v1,g0hM9SsE+OTPJTGt/tmIKtSyZlE3uFJELVlNIOLJ1OE=");
     }
 

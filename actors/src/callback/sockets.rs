@@ -3,15 +3,15 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use tokio::sync::{Semaphore, SemaphorePermit};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+
+use super::ramp::Ramp;
 
 /// Attempts that one thread has begun within the last `YOUNG_FOR`. That is some 25,000 a second to slow callbacks.
 const YOUNG_ATTEMPTS: usize = 64;
 const YOUNG_FOR: Duration = Duration::from_millis(2);
 
-/// Bodies up to this size are covered by the socket itself.
-const SMALL_BODY: usize = 16 * 1024;
-/// The larger bodies in flight, for each standing.
+/// The large events that attempts keep in memory while they send them.
 const BODY_BUDGET: usize = 24 * 1024 * 1024;
 
 /// How a subscription's callback has behaved of late.
@@ -25,35 +25,64 @@ pub enum Standing {
     Doubtful,
 }
 
+#[derive(Default)]
+pub struct Socket {
+    /// One from the share of the attempt's own standing, and one from that of each better one.
+    permits: [Option<OwnedSemaphorePermit>; 3],
+    is_ramped: bool,
+}
+
 pub struct Sockets {
-    /// An attempt needs a permit of its own standing and of each better one.
-    sockets: [Semaphore; 3],
-    bodies: [Semaphore; 3],
+    shares: [(Arc<Semaphore>, usize); 3],
+    ramp: Ramp,
+    bodies: Arc<Semaphore>,
 }
 
 impl Sockets {
-    pub fn new(most: usize) -> Self {
+    pub fn new(most: usize, threads: usize) -> Self {
         Self {
-            sockets: [most, most * 3 / 4, most / 4].map(|share| Semaphore::new(share.max(1))),
-            bodies: [BODY_BUDGET; 3].map(Semaphore::new),
+            shares: [most, most * 3 / 4, most / 4].map(|size| (Arc::new(Semaphore::new(size.max(1))), size)),
+            ramp: Ramp::new(threads),
+            bodies: Semaphore::new(BODY_BUDGET).into(),
         }
     }
 
-    pub async fn socket(&self, standing: Standing) -> [Option<SemaphorePermit<'_>>; 3] {
-        let mut permits = [None, None, None];
+    /// Waits for the socket of a subscription that has none.
+    pub async fn first(&self, standing: Standing) -> Socket {
+        let mut socket = Socket { is_ramped: standing != Standing::Proven, ..Socket::default() };
         for share in (0..=standing as usize).rev() {
-            permits[share] = self.sockets[share].acquire().await.ok();
+            socket.permits[share] = self.shares[share].0.clone().acquire_owned().await.ok();
         }
-        permits
+        if socket.is_ramped {
+            // Boxed, so that the many attempts that wait above are small.
+            Box::pin(self.ramp.start()).await;
+        }
+        socket
     }
 
-    /// Room for a body of `bytes`, if there is some now.
-    pub fn try_body(&self, standing: Standing, bytes: usize) -> Option<SemaphorePermit<'_>> {
-        self.bodies[standing as usize].try_acquire_many(weight(bytes)).ok()
+    /// One more for a subscription that has `held`, if that leaves half of each share for first sockets. Nobody waits
+    /// for these, so no event of a healthy callback queues behind those that hang. The more a subscription holds, the
+    /// sooner it is refused, which evens out the windows of busy ones.
+    pub fn spare(&self, standing: Standing, held: usize) -> Option<Socket> {
+        let mut socket = Socket { is_ramped: true, ..Socket::default() };
+        for ((share, size), permit) in self.shares.iter().zip(&mut socket.permits).take(standing as usize + 1) {
+            let is_spare = share.available_permits() >= size / 2 + held;
+            *permit = Some(is_spare.then(|| share.clone().try_acquire_owned().ok())??);
+        }
+        self.ramp.try_start().then_some(socket)
     }
 
-    pub async fn body(&self, standing: Standing, bytes: usize) -> Option<SemaphorePermit<'_>> {
-        self.bodies[standing as usize].acquire_many(weight(bytes)).await.ok()
+    /// Ends an attempt that did not time out.
+    pub fn hand_on(&self, socket: Socket) {
+        if socket.is_ramped {
+            self.ramp.give(1);
+        }
+    }
+
+    /// Room to keep an event of `bytes` in memory, if there is some now.
+    pub fn room(&self, standing: Standing, bytes: usize) -> Option<OwnedSemaphorePermit> {
+        let bodies = (standing != Standing::Doubtful).then(|| self.bodies.clone())?;
+        bodies.try_acquire_many_owned(bytes.try_into().ok()?).ok()
     }
 }
 
@@ -73,8 +102,4 @@ pub async fn in_turn<F: Future>(attempt: impl FnOnce() -> F) -> F::Output {
     }
     drop(turn);
     attempt.await
-}
-
-fn weight(bytes: usize) -> u32 {
-    bytes.saturating_sub(SMALL_BODY).min(BODY_BUDGET) as u32
 }

@@ -2,6 +2,7 @@
 
 mod id;
 mod truncate;
+mod webhook;
 
 use std::borrow::Cow;
 use std::fmt::Write;
@@ -10,6 +11,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use self::id::EventId;
+pub use self::webhook::WebhookBody;
 use crate::catalog::{EventType, Field, Term};
 use crate::cursor::{Cursor, Position};
 use crate::json;
@@ -122,25 +124,13 @@ impl Event {
         self.fit == Fit::TooLarge
     }
 
-    /// The body of this event's webhook, unless it is too large for one.
-    pub fn webhook_body(&self, cursor: Option<Cursor>) -> Option<String> {
-        let data = match &self.fit {
-            Fit::Whole => self.agent_data(),
-            Fit::Cut(data) => data,
-            Fit::TooLarge => return None,
-        };
-        let length = data.len() + self.envelope_bytes(cursor.is_some());
-        let mut body = String::with_capacity(length);
-        self.write_open(&mut body, data);
-        // No room was reserved for a cursor if the type had none when the event came.
-        write_cursor(&mut body, cursor.filter(|_| length <= BODY_BYTES));
-        body.push('}');
-        Some(body)
-    }
-
     /// Writes the event as a JSON object around `data`, up to but without the closing brace.
     pub fn write_open(&self, out: &mut String, data: &str) {
-        let pieces = [
+        out.extend(self.open_parts(data));
+    }
+
+    fn open_parts<'a>(&'a self, data: &'a str) -> [&'a str; 8] {
+        [
             r#"{"eventId":""#,
             self.id.as_str(),
             r#"","name":""#,
@@ -149,8 +139,7 @@ impl Event {
             &self.timestamp,
             r#"","data":"#,
             data,
-        ];
-        out.extend(pieces);
+        ]
     }
 
     fn envelope_bytes(&self, has_cursor: bool) -> usize {

@@ -123,6 +123,7 @@ impl Handler<Collect> for Registry {
     type Result = MessageResult<Collect>;
 
     fn handle(&mut self, Collect { again }: Collect, _: &mut Context<Self>) -> Self::Result {
+        self.visit_parked();
         let changed = std::mem::take(&mut *self.shared.changed.lock());
         for id in changed.into_iter().chain(again) {
             if let Some(slot) = self.actors.slot(id) {
@@ -133,7 +134,6 @@ impl Handler<Collect> for Registry {
         for slot in std::mem::take(&mut self.watched) {
             if let Some(member) = self.members.get_mut(slot as usize).filter(|member| member.is_watched) {
                 member.is_watched = false;
-                member.send_matches(self.routed, None);
                 asked.push(member.live.record.id);
             }
         }
@@ -248,15 +248,14 @@ impl Handler<Matching> for Registry {
 
     fn handle(&mut self, Matching { event, limit }: Matching, _: &mut Context<Self>) -> Self::Result {
         let mut ids = std::collections::BTreeSet::new();
-        self.index.visit(&event, |slot| {
-            let live = &self.members[slot as usize].live;
-            if ids.len() < limit
-                && live.record.start < event.position
-                && live.selector.as_ref().is_some_and(|selector| selector.matches(&event))
-            {
-                ids.insert(live.record.id);
-            }
-        });
+        for index in [&self.index, &self.parked.index] {
+            index.visit(&event, |slot| {
+                let member = &self.members[slot as usize];
+                if ids.len() < limit && member.live.record.start < event.position && member.matches(&event) {
+                    ids.insert(member.live.record.id);
+                }
+            });
+        }
         ids.into_iter().collect()
     }
 }

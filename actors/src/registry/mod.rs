@@ -6,6 +6,7 @@
 pub mod checkpoint;
 mod index;
 mod messages;
+mod parked;
 
 use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
@@ -19,6 +20,7 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot};
 
 use self::index::{Index, Keys, Slot};
 pub use self::messages::*;
+use self::parked::Parked;
 use crate::catalog::Selector;
 use crate::cursor::Position;
 use crate::event::Event;
@@ -29,8 +31,6 @@ use crate::subscription::{Died, Launch, Live, Mail, Partitions, SubscriptionActo
 const BATCHES: usize = 4;
 const BATCH_EVENTS: usize = 1024;
 const BATCH_MATCHES: usize = 50_000;
-/// An actor that is stuck is woken for this many matches at once, or at the next checkpoint.
-const HELD_MATCHES: usize = 64;
 
 /// Lets other threads reach an actor without going through the registry's mailbox.
 #[derive(Clone, Default)]
@@ -58,21 +58,21 @@ impl Actors {
 struct Member {
     address: Addr<SubscriptionActor>,
     live: Arc<Live>,
+    /// In the index of the parked if it is one of them.
     keys: Keys,
     incarnation: u64,
-    /// The matches that it has not been sent. They go out before any mail that depends on them.
+    /// Its matches in the batch being routed.
     matched: SmallVec<[Position; 2]>,
-    /// Whether the batch being routed has matched it.
-    is_hit: bool,
     is_watched: bool,
 }
 
 impl Member {
-    fn send_matches(&mut self, through: Position, permit: Option<&Arc<OwnedSemaphorePermit>>) {
-        if !self.matched.is_empty() {
-            let positions = std::mem::take(&mut self.matched);
-            self.address.do_send(Mail::Routed { positions, through, _permit: permit.cloned() });
-        }
+    fn matches(&self, event: &Event) -> bool {
+        self.live.selector.as_ref().is_some_and(|selector| selector.matches(event))
+    }
+
+    fn enter(&mut self, index: &mut Index, slot: Slot) {
+        self.keys = self.live.selector.as_ref().map(|selector| index.insert(selector, slot)).unwrap_or_default();
     }
 }
 
@@ -82,6 +82,7 @@ pub struct Registry {
     actors: Actors,
     members: Slab<Member>,
     index: Index,
+    parked: Parked,
     streams: Slab<(Selector, Keys, Arc<Notify>)>,
     stream_index: Index,
     routed: Position,
@@ -117,6 +118,7 @@ impl Registry {
                 actors,
                 members: Slab::new(),
                 index: Index::default(),
+                parked: Parked::default(),
                 streams: Slab::new(),
                 stream_index: Index::default(),
                 routed,
@@ -134,16 +136,16 @@ impl Registry {
         for event in events {
             self.index.visit(event, |slot| {
                 let member = &mut self.members[slot as usize];
-                if member.matched.last() != Some(&event.position)
-                    && member.live.selector.as_ref().is_some_and(|selector| selector.matches(event))
-                {
-                    if !std::mem::replace(&mut member.is_hit, true) {
+                if member.matched.last() != Some(&event.position) && member.matches(event) {
+                    if member.matched.is_empty() {
                         hit.push(slot);
                     }
                     member.matched.push(event.position);
                     matches += 1;
                 }
             });
+            let is_drawn = |weight| rand::random_range(0..weight) == 0;
+            self.parked.count(event, |slot| self.members[slot as usize].matches(event), is_drawn);
             self.stream_index.visit(event, |slot| {
                 let (selector, _, wake) = &self.streams[slot as usize];
                 if selector.matches(event) {
@@ -159,11 +161,43 @@ impl Registry {
         for slot in hit {
             self.watch(slot);
             let member = &mut self.members[slot as usize];
-            member.is_hit = false;
-            if member.matched.len() >= HELD_MATCHES || !member.live.is_stuck.load(Relaxed) {
-                member.send_matches(self.routed, Some(&permit));
+            member.address.do_send(Mail::Routed {
+                positions: std::mem::take(&mut member.matched),
+                through: self.routed,
+                _permit: permit.clone(),
+            });
+            if member.live.is_stuck.load(Relaxed) {
+                self.index.remove(&member.keys, slot);
+                member.enter(&mut self.parked.index, slot);
+                self.parked.insert(slot);
             }
         }
+    }
+
+    /// Tells each parked member what has passed it, and routes again to those that are no longer stuck.
+    fn visit_parked(&mut self) {
+        for (slot, count) in self.parked.end_round() {
+            self.tell(slot, count);
+            if !self.members[slot as usize].live.is_stuck.load(Relaxed) {
+                self.withdraw(slot);
+                self.members[slot as usize].enter(&mut self.index, slot);
+            }
+        }
+    }
+
+    fn tell(&mut self, slot: Slot, count: Option<u64>) {
+        if let Some(count) = count {
+            self.members[slot as usize].address.do_send(Mail::Passed { count, through: self.routed });
+            self.watch(slot);
+        }
+    }
+
+    /// Takes a member out of the index that it is in. It has then heard of all that was routed.
+    fn withdraw(&mut self, slot: Slot) {
+        let count = self.parked.take(slot);
+        self.tell(slot, count);
+        let index = if self.parked.remove(slot) { &mut self.parked.index } else { &mut self.index };
+        index.remove(&self.members[slot as usize].keys, slot);
     }
 
     fn watch(&mut self, slot: Slot) {
@@ -186,17 +220,11 @@ impl Registry {
         });
 
         let slot = self.members.vacant_key() as Slot;
-        let keys = live.selector.as_ref().map(|selector| self.index.insert(selector, slot)).unwrap_or_default();
         self.actors.0.insert(live.record.id, Handle { slot, restarts, address: address.clone() });
-        self.members.insert(Member {
-            address,
-            live,
-            keys,
-            incarnation: self.incarnations,
-            matched: SmallVec::new(),
-            is_hit: false,
-            is_watched: false,
-        });
+        let (keys, matched) = Default::default();
+        let mut member = Member { address, live, keys, incarnation: self.incarnations, matched, is_watched: false };
+        member.enter(&mut self.index, slot);
+        self.members.insert(member);
         self.shared.metrics.subscriptions.set(self.members.len() as i64);
         if is_watched {
             self.watch(slot);
@@ -204,21 +232,18 @@ impl Registry {
     }
 
     fn update(&mut self, slot: Slot, live: Arc<Live>) {
+        self.withdraw(slot);
         let member = &mut self.members[slot as usize];
-        self.index.remove(&member.keys, slot);
-        member.keys = live.selector.as_ref().map(|selector| self.index.insert(selector, slot)).unwrap_or_default();
         member.live = live.clone();
-        member.send_matches(self.routed, None);
+        member.enter(&mut self.index, slot);
         member.address.do_send(Mail::Update { live, routed: self.routed });
     }
 
     /// Stops a subscription's actor, and returns how often that had been rebuilt.
     fn remove(&mut self, id: SubscriptionId, stopped: Option<oneshot::Sender<()>>) -> u32 {
         let Some((_, handle)) = self.actors.0.remove(&id) else { return 0 };
-        let mut member = self.members.remove(handle.slot as usize);
-        member.send_matches(self.routed, None);
-        self.index.remove(&member.keys, handle.slot);
-        member.address.do_send(Mail::Stop(stopped));
+        self.withdraw(handle.slot);
+        self.members.remove(handle.slot as usize).address.do_send(Mail::Stop(stopped));
         self.shared.metrics.subscriptions.set(self.members.len() as i64);
         handle.restarts
     }

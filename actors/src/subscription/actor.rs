@@ -36,7 +36,7 @@ const RESULTS_PER_TURN: usize = 128;
 pub struct Live {
     pub record: Arc<Subscription>,
     pub selector: Option<Selector>,
-    /// Set by the actor while its callback hangs and its queue is full. It is then in no hurry to hear of matches.
+    /// Set by the actor while it has no use for the positions of further matches.
     pub is_stuck: AtomicBool,
 }
 
@@ -60,7 +60,12 @@ pub enum Mail {
     Routed {
         positions: SmallVec<[Position; 2]>,
         through: Position,
-        _permit: Option<Arc<OwnedSemaphorePermit>>,
+        _permit: Arc<OwnedSemaphorePermit>,
+    },
+    /// What an actor that was stuck gets in place of `Routed`.
+    Passed {
+        count: u64,
+        through: Position,
     },
     /// A new record of the same generation.
     Update {
@@ -182,13 +187,7 @@ impl SubscriptionActor {
     fn drive(&mut self, task: &mut Task<'_>) {
         for _ in 0..RESULTS_PER_TURN {
             let now = Moment::now();
-            while let Some(step) = self.machine.step(now, &self.sender.shared.settings.retries) {
-                let sender = self.sender.clone();
-                self.work.get_or_insert_default().push(match step {
-                    Step::Send(order) => Box::pin(attempt::send(sender, order)),
-                    Step::Search { after, through, limit } => Box::pin(attempt::search(sender, after, through, limit)),
-                });
-            }
+            self.start_work(now);
             match self.work.as_mut().map(|work| work.poll_next_unpin(task)) {
                 Some(Poll::Ready(Some(done))) => self.take(done, now),
                 _ if self.wait(now, task).is_pending() => return,
@@ -196,6 +195,21 @@ impl SubscriptionActor {
             }
         }
         task.waker().wake_by_ref();
+    }
+
+    fn start_work(&mut self, now: Moment) {
+        let Shared { settings, callbacks, .. } = &*self.sender.shared;
+        let mut socket = None;
+        while let Some(step) = self.machine.step(now, &settings.retries, |standing, held| {
+            socket = callbacks.sockets.spare(standing, held);
+            socket.is_some()
+        }) {
+            let sender = self.sender.clone();
+            self.work.get_or_insert_default().push(match step {
+                Step::Send(order) => Box::pin(attempt::send(sender, order, socket.take())),
+                Step::Search { after, through, limit } => Box::pin(attempt::search(sender, after, through, limit)),
+            });
+        }
     }
 
     fn wait(&mut self, now: Moment, task: &mut Task<'_>) -> Poll<()> {
@@ -256,6 +270,10 @@ impl Handler<Mail> for SubscriptionActor {
             Mail::Routed { positions, through, .. } => {
                 self.is_watched = true;
                 self.machine.routed(&positions, through);
+            }
+            Mail::Passed { count, through } => {
+                self.is_watched = true;
+                self.machine.passed(count, through);
             }
             Mail::Update { live, routed } => {
                 self.machine.routed(&[], routed);

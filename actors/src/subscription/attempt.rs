@@ -10,8 +10,8 @@ use xxhash_rust::xxh3::xxh3_128_with_seed;
 use super::actor::Live;
 use super::machine::{Found, Order, Outcome};
 use super::{Attempt, Kind, Status};
-use crate::callback::{Failure, Post, in_turn};
-use crate::cursor::Position;
+use crate::callback::{Failure, Head, Socket, in_turn};
+use crate::cursor::{Cursor, Position};
 use crate::event::Event;
 use crate::history::{Entry, Verdict};
 use crate::shared::Shared;
@@ -27,6 +27,11 @@ pub struct Sender {
 pub enum Done {
     Tried { attempt: Attempt, outcome: Outcome, entry: Option<Entry> },
     Searched(Option<Found>),
+}
+
+enum Message {
+    Event(Arc<Event>, Option<Cursor>),
+    Control(String),
 }
 
 /// Why nothing was sent.
@@ -57,41 +62,47 @@ pub async fn search(sender: Rc<Sender>, after: Position, through: Position, limi
     }))
 }
 
-pub async fn send(sender: Rc<Sender>, order: Order) -> Done {
-    let _socket = sender.shared.callbacks.sockets.socket(order.standing).await;
+/// An attempt that comes without a socket waits for one.
+pub async fn send(sender: Rc<Sender>, order: Order, socket: Option<Socket>) -> Done {
+    let sockets = &sender.shared.callbacks.sockets;
+    let socket = match socket {
+        Some(socket) => socket,
+        None => sockets.first(order.standing).await,
+    };
     let (outcome, entry) = match in_turn(|| sender.send(order)).await {
         Ok((outcome, entry)) => (outcome, Some(entry)),
         Err(Unsent::Skipped) => (Outcome::Skipped, None),
         Err(Unsent::Postponed) => (Outcome::Postponed, None),
         Err(Unsent::Lost(verdict)) => (Outcome::Lost, Some(sender.entry(order.attempt, verdict, Moment::now()))),
     };
+    if !outcome.is_timeout() {
+        sockets.hand_on(socket);
+    }
     Done::Tried { attempt: order.attempt, outcome, entry }
 }
 
 impl Sender {
     async fn send(&self, order: Order) -> Result<(Outcome, Entry), Unsent> {
-        let (Shared { callbacks, settings, tenure, metrics, .. }, attempt) = (&*self.shared, order.attempt);
-        let (mut event, mut body) = self.load(order).await?;
-        let _room = match callbacks.sockets.try_body(order.standing, body.len()) {
-            Some(room) => Some(room),
-            None => {
-                let bytes = body.len();
-                drop((event, body));
-                let room = callbacks.sockets.body(order.standing, bytes).await;
-                (event, body) = self.load(order).await?;
-                room
-            }
-        };
-
+        let (Shared { callbacks, settings, tenure, metrics, reader, .. }, attempt) = (&*self.shared, order.attempt);
+        let message = self.load(order).await?;
         let (live, now) = (self.live.borrow().clone(), Moment::now());
         let record = &live.record;
         let _flight = tenure.enter(record.id).filter(|_| now < record.lease_end).ok_or(Unsent::Postponed)?;
-        let id = match &event {
-            Some(event) if settings.dialect.sends_event_id(record.dialect, &record.url) => event.id.to_string(),
+        let id = match &message {
+            Message::Event(event, _) if settings.dialect.sends_event_id(record.dialect, &record.url) => {
+                event.id.to_string()
+            }
             _ => message_id(record.generation, attempt),
         };
-        let accepted_at = event.map(|event| event.accepted_at);
-        let post = Post::new(record.id, id, body, record.secrets(now).map(|(secret, _)| secret), now);
+        let head = Head { subscription: record.id, id, secrets: record.secrets(now).map(|(secret, _)| secret), now };
+        let (accepted_at, post) = match message {
+            Message::Control(text) => (None, head.with_text(text)),
+            Message::Event(event, cursor) => {
+                let (accepted_at, room) = (event.accepted_at, |bytes| callbacks.sockets.room(order.standing, bytes));
+                let post = head.with_event(event, cursor, &reader.log, room);
+                (Some(accepted_at), post.ok_or(Unsent::Lost(Verdict::TooLarge))?)
+            }
+        };
         let began = Instant::now();
         let answer = callbacks.deliver(&record.url, &post, began + settings.timeout).await;
         let took = began.elapsed();
@@ -112,16 +123,16 @@ impl Sender {
         Ok((outcome, Entry { answer: Some(status), took_ms: millis(took) as u32, ..self.entry(attempt, verdict, now) }))
     }
 
-    /// The body to send, and the event in it if it is not a control body.
-    async fn load(&self, order: Order) -> Result<(Option<Arc<Event>>, String), Unsent> {
+    async fn load(&self, order: Order) -> Result<Message, Unsent> {
         let (Order { attempt, watermark, stale_before, .. }, log) = (order, &self.shared.reader.log);
         let live = self.live.borrow().clone();
         let selector = match (attempt.kind, &live.selector, &live.record.status) {
             (Kind::Event | Kind::Redelivery, Some(selector), _) => selector,
             (Kind::Gap, ..) if live.record.dialect.sends_control_bodies() => {
-                return Ok((None, format!(r#"{{"type":"gap","cursor":"{}"}}"#, log.epochs().cursor(attempt.position))));
+                let cursor = log.epochs().cursor(attempt.position);
+                return Ok(Message::Control(format!(r#"{{"type":"gap","cursor":"{cursor}"}}"#)));
             }
-            (Kind::Terminated, _, Status::Terminating(body)) => return Ok((None, body.to_string())),
+            (Kind::Terminated, _, Status::Terminating(body)) => return Ok(Message::Control(body.to_string())),
             _ => return Err(Unsent::Skipped),
         };
         let event = log.get(attempt.position).await?.ok_or(Unsent::Lost(Verdict::Expired))?;
@@ -131,10 +142,7 @@ impl Sender {
         if event.accepted_at < stale_before {
             return Err(Unsent::Lost(Verdict::Stale));
         }
-        let body = event
-            .webhook_body(selector.kind.replay.then(|| log.epochs().cursor(watermark)))
-            .ok_or(Unsent::Lost(Verdict::TooLarge))?;
-        Ok((Some(event), body))
+        Ok(Message::Event(event, selector.kind.replay.then(|| log.epochs().cursor(watermark))))
     }
 
     fn entry(&self, attempt: Attempt, verdict: Verdict, at: Moment) -> Entry {

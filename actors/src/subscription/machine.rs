@@ -77,6 +77,12 @@ pub enum Outcome {
     Postponed,
 }
 
+impl Outcome {
+    pub fn is_timeout(self) -> bool {
+        matches!(self, Self::Failed { failure: Failure::Timeout, .. })
+    }
+}
+
 #[derive(Debug)]
 pub struct Found {
     pub positions: Vec<Position>,
@@ -112,7 +118,11 @@ pub struct Machine {
     /// Matching events after this position are only in the log; `spilled` is about how many.
     behind: Option<Position>,
     spilled: u64,
+    /// Whether a search has met the end of retention since the subscription fell behind.
+    has_met_trim: bool,
     is_searching: bool,
+    /// Whether the latest `step` was refused a further socket.
+    is_crowded_out: bool,
     in_flight: Vec<Attempt>,
     retries: Retries,
     lost: Option<(Position, Position)>,
@@ -163,6 +173,15 @@ impl Machine {
         self.seen = self.seen.max(through);
     }
 
+    /// Takes word that about `count` events up to `through` have matched, without their positions.
+    pub fn passed(&mut self, count: u64, through: Position) {
+        if through > self.seen {
+            self.behind.get_or_insert(self.seen);
+            self.spilled += count;
+            self.seen = through;
+        }
+    }
+
     /// Takes the result of a `Search`, and returns how many events were found to have left retention.
     pub fn searched(&mut self, found: Option<Found>, now: Moment) -> u64 {
         self.is_searching = false;
@@ -171,12 +190,18 @@ impl Machine {
             return 0;
         };
         if let Some(last) = trimmed {
+            self.has_met_trim = true;
             self.lose(last);
         }
         self.spilled = self.spilled.saturating_sub(positions.len() as u64);
         self.queue.extend(positions);
         self.behind = (through < self.seen).then_some(through);
-        if self.behind.is_some() { 0 } else { std::mem::take(&mut self.spilled) }
+        if self.behind.is_some() {
+            return 0;
+        }
+        // Otherwise what is left of the count is the error of an estimate.
+        let unfound = std::mem::take(&mut self.spilled);
+        if std::mem::take(&mut self.has_met_trim) { unfound } else { 0 }
     }
 
     pub fn rest(&mut self, now: Moment, duration: Duration) {
@@ -198,7 +223,15 @@ impl Machine {
         self.retries.len()
     }
 
-    pub fn step(&mut self, now: Moment, policy: &RetryPolicy) -> Option<Step> {
+    /// An attempt beside others starts only if `spare`, told how many those are, has a socket for it at once.
+    /// Otherwise it is asked again at the next step, at the latest when one of them ends.
+    pub fn step(
+        &mut self,
+        now: Moment,
+        policy: &RetryPolicy,
+        spare: impl FnOnce(Standing, usize) -> bool,
+    ) -> Option<Step> {
+        self.is_crowded_out = false;
         // After the clock steps back, this would otherwise lie far ahead.
         self.paced_at = self.paced_at.min(now);
         if now >= self.lease_end || self.resting.contains(&now) {
@@ -215,12 +248,16 @@ impl Machine {
         if !(has_retry || has_fresh) || (is_paced && now < self.paced_at + policy.pace) {
             return None;
         }
+        let standing = self.standing(now);
+        self.is_crowded_out = !self.in_flight.is_empty() && !spare(standing, self.in_flight.len());
+        if self.is_crowded_out {
+            return None;
+        }
         let attempt = if has_retry && (self.is_retry_turn || !has_fresh) {
             self.retries.pop()?
         } else {
             Attempt::first(Kind::Event, self.queue.pop_front()?)
         };
-        let standing = self.standing(now);
         if self.in_flight.is_empty() {
             self.stirred_at = now;
         }
@@ -233,7 +270,8 @@ impl Machine {
     /// When `step` has to be asked again if nothing else happens.
     pub fn deadline(&self, now: Moment, policy: &RetryPolicy) -> Moment {
         let fresh = self.may_start_fresh().then_some(now);
-        let next = fresh.or(self.retries.next_start().filter(|_| self.may_retry())).unwrap_or(Moment::NEVER);
+        let next = fresh.or(self.retries.next_start().filter(|_| self.may_retry()));
+        let next = next.filter(|_| !self.is_crowded_out).unwrap_or(Moment::NEVER);
         let next = if self.is_paced() { next.max(self.paced_at + policy.pace) } else { next };
         if now >= self.lease_end {
             Moment::NEVER
@@ -258,7 +296,7 @@ impl Machine {
             // The callback heard nothing, so the turn is not used up.
             self.paced_at = Moment(0);
         } else {
-            let timed_out = matches!(outcome, Outcome::Failed { failure: Failure::Timeout, .. });
+            let timed_out = outcome.is_timeout();
             self.window = if timed_out {
                 1
             } else {
@@ -302,8 +340,9 @@ impl Machine {
         first_unsettled.map_or(self.seen, |position| position - 1).min(self.behind.unwrap_or(self.seen))
     }
 
+    /// Whether it has a backlog in the log, and a callback that hangs or is down.
     pub fn is_stuck(&self, now: Moment) -> bool {
-        self.queue.len() == QUEUE && self.standing(now) == Standing::Doubtful
+        self.behind.is_some() && (self.failures_in_a_row >= DOWN_FAILURES || self.standing(now) == Standing::Doubtful)
     }
 
     pub fn is_settled(&self) -> bool {

@@ -11,6 +11,8 @@ struct Bench {
     now: Moment,
     head: Position,
     jitter: f64,
+    sockets: usize,
+    expired: u64,
 }
 
 impl Bench {
@@ -23,6 +25,8 @@ impl Bench {
             now: Moment(1_000_000_000),
             head: 0,
             jitter: 0.0,
+            sockets: usize::MAX,
+            expired: 0,
         }
     }
 
@@ -35,12 +39,12 @@ impl Bench {
     /// The attempts that start now.
     fn start(&mut self) -> Vec<Order> {
         let mut orders = Vec::new();
-        while let Some(step) = self.machine.step(self.now, &self.policy) {
+        while let Some(step) = self.machine.step(self.now, &self.policy, |_, held| held < self.sockets) {
             match step {
                 Step::Send(order) => orders.push(order),
                 Step::Search { after, through, limit } => {
                     let through = through.min(after + limit as u64);
-                    self.machine.searched(
+                    self.expired += self.machine.searched(
                         Some(Found { positions: (after + 1..=through).collect(), through, trimmed: None }),
                         self.now,
                     );
@@ -153,6 +157,31 @@ fn a_retry_that_hangs_leaves_room_for_new_events() {
         bench.start().iter().map(|order| (order.attempt.position, order.standing)).collect::<Vec<_>>(),
         [(2, Standing::Doubtful)]
     );
+}
+
+#[test]
+fn without_a_spare_socket_events_follow_one_another_at_the_standing_of_that_time() {
+    let mut bench = Bench { sockets: 1, ..Bench::new() };
+    bench.publish(3);
+    for expected in [(1, Standing::Unknown), (2, Standing::Proven), (3, Standing::Proven)] {
+        let [order] = bench.start()[..] else { panic!("one attempt at a time") };
+        assert_eq!((order.attempt.position, order.standing), expected);
+        assert_eq!(bench.machine.deadline(bench.now, &bench.policy), Moment::NEVER);
+        bench.finish(order, Outcome::Delivered);
+    }
+}
+
+#[test]
+fn events_that_were_only_counted_all_arrive_and_a_wrong_count_is_no_loss() {
+    for count in [0, 500, 900] {
+        let mut bench = Bench::new();
+        bench.publish(1);
+        bench.machine.passed(count, 501);
+        assert_eq!(bench.machine.watermark(), 0);
+        let sent = events(&bench.run(SECOND, |_| Outcome::Delivered));
+        assert_eq!(sent, (1..=501).map(|position| (0, position)).collect::<Vec<_>>());
+        assert_eq!((bench.expired, bench.machine.report(0).waiting), (0, 0));
+    }
 }
 
 #[test]

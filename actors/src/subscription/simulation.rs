@@ -24,6 +24,8 @@ struct Actor {
     pending: Vec<Step>,
     is_watched: bool,
     has_row: bool,
+    /// While it is parked, the matches that it has not been told of.
+    passed: Option<u64>,
 }
 
 /// What is true of one subscription, whatever the router remembers.
@@ -64,7 +66,7 @@ impl World {
     fn rebuild(&mut self, index: usize) {
         let mut machine = Machine::resume(0, self.stored_rows[index].clone(), self.stored_routed, self.routed);
         (machine.lease_end, machine.reports_gaps) = (self.truth[index].lease_end, true);
-        self.actors[index] = Actor { machine: Some(machine), pending: Vec::new(), is_watched: true, has_row: true };
+        self.actors[index] = Actor { machine: Some(machine), is_watched: true, has_row: true, ..Actor::default() };
     }
 
     fn crash(&mut self) {
@@ -87,8 +89,14 @@ impl World {
         for index in 0..SUBSCRIPTIONS {
             let positions: Vec<_> = self.matching(index, self.routed, through).collect();
             let actor = &mut self.actors[index];
+            if let Some(passed) = &mut actor.passed {
+                *passed += positions.len() as u64;
+                continue;
+            }
             actor.is_watched |= !positions.is_empty();
             actor.machine.iter_mut().for_each(|machine| machine.routed(&positions, through));
+            // The registry may act on word that is out of date, so any actor can find itself parked.
+            actor.passed = self.random.random_bool(0.1).then_some(0);
         }
         self.routed = through;
     }
@@ -97,7 +105,7 @@ impl World {
     fn work(&mut self, index: usize) {
         let Some(mut machine) = self.actors[index].machine.take() else { return };
         for _ in 0..self.random.random_range(1..60) {
-            while let Some(step) = machine.step(self.now, &self.policy) {
+            while let Some(step) = machine.step(self.now, &self.policy, |_, _| self.random.random_bool(0.9)) {
                 assert!(self.now < self.truth[index].lease_end, "sent after the end");
                 if let Step::Send(Order { watermark, .. }) = step {
                     assert!(
@@ -162,6 +170,12 @@ impl World {
     fn checkpoint(&mut self) {
         let (mut asked, mut answers) = (Vec::new(), Vec::new());
         for (index, actor) in self.actors.iter_mut().enumerate() {
+            if let Some(count @ 1..) = actor.passed {
+                let estimate = self.random.random_range(0..2 * count);
+                actor.machine.iter_mut().for_each(|machine| machine.passed(estimate, self.routed));
+                actor.is_watched = true;
+            }
+            actor.passed = actor.passed.filter(|_| self.random.random_bool(0.7)).map(|_| 0);
             if std::mem::take(&mut actor.is_watched) || self.ledger.missing.contains(&id(index)) {
                 asked.push(id(index));
                 let Some(progress) = actor.machine.as_mut().map(Machine::progress) else { continue };
@@ -240,13 +254,16 @@ fn simulate(seed: u64) {
     world.truth.iter_mut().for_each(|truth| truth.failure_rate = 0.0);
     let is_done = |world: &World| {
         world.routed == world.log.len() as u64
-            && world.actors[..2].iter().all(|actor| actor.machine.as_ref().is_some_and(Machine::is_settled))
+            && world.actors[..2]
+                .iter()
+                .all(|actor| actor.passed.is_none() && actor.machine.as_ref().is_some_and(Machine::is_settled))
     };
     for _ in 0..20_000 {
         if is_done(&world) {
             break;
         }
         world.route();
+        world.checkpoint();
         (0..SUBSCRIPTIONS).for_each(|index| world.work(index));
         world.now = world.now + Duration::from_secs(1);
     }
