@@ -24,3 +24,4 @@ pub mod subscription;
 #[cfg(test)]
 mod testing;
 pub mod time;
+pub mod trouble;

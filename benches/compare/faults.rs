@@ -25,28 +25,32 @@ pub async fn fairness(report: &Report) {
     let by_key: fn(usize) -> Value = |index| json!({ "key": format!("k{}", index % 100) });
     let all = |index: usize| json!({ "not": [format!("other {index}")] });
     let cases = [
-        ("hang, ten matching each event", "/hang", by_key, FIRST_ROW),
-        ("hang, all matching", "/hang", all, FIRST_ROW),
-        ("hang, with all 1,100 matching", "/hang", all, ALL_MATCH),
-        ("hang, ten matching each of 64 KiB", "/hang", by_key, Shape { bytes: 64 << 10, ..FIRST_ROW }),
-        ("answered once and then hang, all matching", "/hang-later", all, FIRST_ROW),
-        ("answer 500, all matching", "/fail", all, FIRST_ROW),
+        ("hang, ten matching each event", "/hang", by_key, FIRST_ROW, 0),
+        ("hang, all matching", "/hang", all, FIRST_ROW, 0),
+        ("hang, with all 1,100 matching", "/hang", all, ALL_MATCH, 0),
+        ("hang, ten matching each of 64 KiB", "/hang", by_key, Shape { bytes: 64 << 10, ..FIRST_ROW }, 0),
+        ("answer once and then hang, all matching", "/hang-later", all, FIRST_ROW, 0),
+        ("do so, while the healthy take 100 ms", "/hang-later", all, FIRST_ROW, 100),
+        ("answer 500, all matching", "/fail", all, FIRST_ROW, 0),
     ];
     // Long enough for the first attempts to hang, time out and be made again.
     let long = duration().max(Duration::from_secs(15));
-    for (what, path, arguments, shape) in cases {
-        let start = async || {
+    for (what, path, arguments, shape, answer_ms) in cases {
+        let start = async |bad| {
             let system = System::subscribed(Kind::Rookery, shape).await;
+            system.receiver.tally.delay.set(Duration::from_millis(answer_ms));
+            // Until a callback has answered once, nothing tells it from those that hang.
             shape.fill(&system, 100).await;
-            add_bad(&system, 1000, path, arguments).await;
+            system.receiver.tally.wait_for(100 * shape.fan_out).await;
+            add_bad(&system, bad, path, arguments).await;
             system
         };
-        let (beside, alone) = (start().await, System::subscribed(Kind::Rookery, shape).await);
+        let (beside, alone) = (start(1000).await, start(0).await);
         let speeds = shapes_in_turns(long, (&beside, shape), (&alone, shape)).await;
         report.ratio(&format!("beside 1,000 that {what}"), speeds, "alone", Goal::AtLeast(0.8));
         drop((beside, alone));
 
-        let latencies = shape.latencies(&start().await, 200, long).await;
+        let latencies = shape.latencies(&start(1000).await, 200, long).await;
         let detail = format!("the slowest {:.0} ms", percentile(&latencies, 1.0));
         report.figure("    p99 at 200 events/s", percentile(&latencies, 0.99), " ms", Goal::AtMost(100.0), detail);
     }

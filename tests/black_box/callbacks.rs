@@ -9,24 +9,6 @@ fn write(text: &str) -> Act {
 }
 
 #[test]
-fn callbacks_that_hang_leave_sockets_for_a_healthy_one_on_the_same_host() {
-    let rig = Rig::new(&[("CALLBACKS__TIMEOUT", "10m"), ("LIMITS__CALLBACK_CONNECTIONS", "16")]);
-    let agent = rig.agent().in_final();
-    agent.subscribe(&rig.notes("/healthy"));
-    rig.note("proof");
-    rig.settle();
-    rig.hook.on("/hang", |_| hang());
-    for number in 0..40 {
-        agent.subscribe(&subscription(NOTE, json!({ "topic": number.to_string() }), &rig.hook.url("/hang")));
-    }
-    let everything = json!({ "topic": (0..40).map(|number| number.to_string()).collect::<Vec<_>>() });
-    rig.many(10, &everything);
-    rig.hook.wait("/hang", 12);
-    rig.hook.wait_for_all("/healthy", &rig.many(500, &everything));
-    assert_eq!(rig.hook.posts("/hang").len(), 12);
-}
-
-#[test]
 fn after_a_2xx_status_the_body_does_not_matter() {
     let rig = Rig::new(&[SLOW_RETRY]);
     rig.hook.on("/a", |post| match post.id() {
@@ -132,6 +114,30 @@ fn a_callback_that_refuses_connections_is_retried() {
         rig.hook.certificate.clone(),
     );
     assert_eq!(again.wait("/a", 1)[0].id(), "e1");
+}
+
+#[test]
+#[ignore = "gives the router a hosts file of its own, which needs root"]
+fn a_callback_whose_name_stops_resolving_is_retried() {
+    let delays = "100ms,".repeat(200);
+    let mut rig = Rig::prepare(&format!("{SHIPPED}{NOTE_TYPE}"), &[("CALLBACKS__RETRY_DELAYS", &delays)]);
+    let hosts = rig.process.path("hosts");
+    let name = |name: &str| std::fs::write(&hosts, format!("127.0.0.1 {name}\n")).unwrap();
+    name("localhost");
+    std::fs::write(rig.process.path("nsswitch.conf"), "hosts: files\n").unwrap();
+    let script = r#"for file in hosts nsswitch.conf; do mount --bind $file /etc/$file || exit; done; exec "$@""#;
+    rig.process.wrapper = ["unshare", "--mount", "sh", "-c", script, "sh"].map(String::from).into();
+    let mut rig = rig.started();
+    let id =
+        rig.agent().subscribe(&subscription(NOTE, json!({}), &rig.hook.url("/a").replace("127.0.0.1", "localhost")));
+    name("another");
+    // So that the connection of the challenge is gone.
+    rig.restart(Signal::TERM);
+    rig.note("e1");
+    let actor = rig.actor_when(&id, "last_error", "connection_refused");
+    assert!(actor["last_error_detail"].as_str().unwrap().contains("resolve"), "{actor}");
+    name("localhost");
+    assert_eq!(rig.hook.wait("/a", 1)[0].id(), "e1");
 }
 
 #[test]

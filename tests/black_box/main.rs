@@ -9,6 +9,7 @@ mod configuration;
 mod dashboard;
 mod delivery;
 mod dialects;
+mod fairness;
 mod ingest;
 mod jwt;
 mod limits;

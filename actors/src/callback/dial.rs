@@ -95,9 +95,9 @@ impl Dialer {
             Host::Ipv6(address) => address.to_string(),
             host => host.to_string(),
         };
-        let resolved = tokio::net::lookup_host((host.as_str(), port)).await.map_err(|_| Failure::Unresolved)?;
+        let resolved = super::names::resolve(&host, port).await.ok_or(Failure::Unresolved)?;
         let allowed: Vec<SocketAddr> =
-            resolved.filter(|address| self.guard.allows(address.ip(), is_tls)).take(8).collect();
+            resolved.into_iter().filter(|address| self.guard.allows(address.ip(), is_tls)).take(8).collect();
         if allowed.is_empty() {
             return Err(Failure::Forbidden);
         }

@@ -4,6 +4,7 @@ mod address;
 mod dial;
 mod failure;
 mod interim;
+mod names;
 mod pool;
 mod post;
 mod ramp;

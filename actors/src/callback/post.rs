@@ -1,6 +1,7 @@
 //! A signed POST. A large one goes out in pieces, so that a callback that hangs holds little memory.
 
 use std::cell::Cell;
+use std::rc::Rc;
 use std::sync::Arc;
 
 use awc::body::SizedStream;
@@ -34,18 +35,17 @@ pub struct Post {
 
 enum Body {
     Whole(Bytes),
-    Pieces(Box<(Source, Cell<Kept>)>),
+    Pieces(Rc<Source>),
 }
 
-/// The event, if there was room to keep it until it is written. Otherwise each piece gets it from the log.
-type Kept = Option<(Arc<Event>, OwnedSemaphorePermit)>;
-
-#[derive(Clone)]
 struct Source {
+    /// The event, if there was room to keep it until it is written. Otherwise each piece gets it from the log.
+    kept: Cell<Option<(Arc<Event>, OwnedSemaphorePermit)>>,
     log: Arc<dyn EventLog>,
     position: Position,
     cursor: Option<Cursor>,
     length: usize,
+    lacks_piece: Cell<bool>,
 }
 
 impl<'a, Secrets: IntoIterator<Item = &'a SigningSecret>> Head<Secrets> {
@@ -67,10 +67,10 @@ impl<'a, Secrets: IntoIterator<Item = &'a SigningSecret>> Head<Secrets> {
         if length <= PIECE {
             return Some(self.with_text(body.piece(0..length)));
         }
-        let (headers, source) =
-            (self.sign(&body.parts()), Source { log: log.clone(), position: event.position, cursor, length });
-        let kept = room(event.weight()).map(|room| (event, room));
-        Some(Post { headers, body: Body::Pieces(Box::new((source, kept.into()))) })
+        let (headers, position) = (self.sign(&body.parts()), event.position);
+        let kept = room(event.weight()).map(|room| (event, room)).into();
+        let source = Source { kept, log: log.clone(), position, cursor, length, lacks_piece: false.into() };
+        Some(Post { headers, body: Body::Pieces(source.into()) })
     }
 
     fn sign(self, body: &[&[u8]]) -> [(HeaderName, HeaderValue); 5] {
@@ -94,28 +94,32 @@ impl Post {
         }
         match &self.body {
             Body::Whole(bytes) => request.send_body(bytes.clone()),
-            Body::Pieces(pieces) => {
-                let (source, kept) = &**pieces;
-                request.send_body(SizedStream::new(source.length as u64, source.clone().pieces(kept.take())))
-            }
+            Body::Pieces(source) => request.send_body(SizedStream::new(source.length as u64, source.clone().pieces())),
         }
+    }
+
+    /// Whether the request ended for want of a piece from the log, which is no fault of the callback.
+    pub fn is_held_up_by_log(&self) -> bool {
+        matches!(&self.body, Body::Pieces(source) if source.lacks_piece.get())
     }
 }
 
 impl Source {
     /// Lets go of what was kept after the last piece, and so before the wait for an answer.
-    fn pieces(self, kept: Kept) -> impl Stream<Item = StoreResult<Bytes>> {
-        futures_util::stream::try_unfold((self, kept, 0), async |(source, kept, start)| {
+    fn pieces(self: Rc<Self>) -> impl Stream<Item = StoreResult<Bytes>> {
+        futures_util::stream::try_unfold((self.kept.take(), self, 0), async |(kept, source, start)| {
             if start >= source.length {
                 return Ok(None);
             }
+            source.lacks_piece.set(true);
             let event = match &kept {
                 Some((event, _)) => Some(event.clone()),
                 None => source.log.get(source.position).await?,
             };
             let piece = event.and_then(|event| Some(event.webhook_body(source.cursor)?.piece(start..start + PIECE)));
             let piece = piece.ok_or_else(|| StoreError::failed("the event has left retention"))?;
-            Ok(Some((piece.into(), (source, kept, start + PIECE))))
+            source.lacks_piece.set(false);
+            Ok(Some((piece.into(), (kept, source, start + PIECE))))
         })
     }
 }

@@ -17,6 +17,7 @@ use dashmap::DashMap;
 use slab::Slab;
 use smallvec::SmallVec;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio_util::sync::{CancellationToken, DropGuard};
 
 use self::index::{Index, Keys, Slot};
 pub use self::messages::*;
@@ -93,7 +94,7 @@ pub struct Registry {
     incarnations: u64,
     died: Arc<Recipient<Died>>,
     /// Dropped with the registry, which tells the router that it has panicked.
-    _alive: tokio_util::sync::DropGuard,
+    _alive: DropGuard,
 }
 
 impl Actor for Registry {
@@ -107,11 +108,11 @@ impl Registry {
         arbiters: Vec<ArbiterHandle>,
         actors: Actors,
         routed: Position,
-        alive: tokio_util::sync::DropGuard,
+        failed: CancellationToken,
     ) -> Addr<Self> {
         Self::start_in_arbiter(&arbiters[0].clone(), move |context| {
             context.set_mailbox_capacity(0);
-            actix_rt::spawn(follow(shared.clone(), context.address(), routed));
+            actix_rt::spawn(follow(shared.clone(), context.address(), routed, failed.clone().drop_guard()));
             Self {
                 shared,
                 arbiters,
@@ -126,7 +127,7 @@ impl Registry {
                 watched: Vec::new(),
                 incarnations: 0,
                 died: Arc::new(context.address().recipient()),
-                _alive: alive,
+                _alive: failed.drop_guard(),
             }
         })
     }
@@ -250,7 +251,7 @@ impl Registry {
 }
 
 /// Hands the registry each new stretch of the log, as fast as the actors take their mail.
-async fn follow(shared: Arc<Shared>, registry: Addr<Registry>, mut routed: Position) {
+async fn follow(shared: Arc<Shared>, registry: Addr<Registry>, mut routed: Position, _alive: DropGuard) {
     let (log, batches) = (&shared.reader.log, Arc::new(Semaphore::new(BATCHES)));
     let mut bounds = log.watch().subscribe();
     while bounds.wait_for(|bounds| bounds.head > routed).await.is_ok() {

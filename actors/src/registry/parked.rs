@@ -8,9 +8,10 @@ use super::index::{Index, Slot};
 use crate::cursor::Position;
 use crate::event::Event;
 
-/// Counts are exact up to this many filter checks in a round, some 3 ms of work. After each further such number only
-/// half as many events are looked at, so that no number of stuck subscriptions slows the others.
-const EXACT_CHECKS: u64 = 100_000;
+/// Counts are exact up to this many filter checks in a round, some 2 ms of work. From there on, the share of events
+/// that are looked at halves with every `HALVING_CHECKS`, so that no number of stuck subscriptions slows the others.
+const EXACT_CHECKS: u64 = 60_000;
+const HALVING_CHECKS: u64 = 20_000;
 
 #[derive(Default)]
 pub struct Parked {
@@ -32,7 +33,7 @@ impl Parked {
 
     /// `is_drawn(n)` has to be true once in `n` times.
     pub fn count(&mut self, event: &Event, matches: impl Fn(Slot) -> bool, is_drawn: impl FnOnce(u64) -> bool) {
-        let weight = 1 << (self.checks / EXACT_CHECKS).min(24);
+        let weight = self.checks.checked_sub(EXACT_CHECKS).map_or(1, |over| 2 << (over / HALVING_CHECKS).min(24));
         if weight > 1 && !is_drawn(weight) {
             return;
         }
@@ -101,14 +102,14 @@ mod tests {
 
     #[test]
     fn a_light_round_is_counted_exactly_though_two_keys_find_each_event() {
-        assert_eq!(round(49).1, [None, Some(49)]);
+        assert_eq!(round(29).1, [None, Some(29)]);
     }
 
     #[test]
     fn a_heavy_round_is_estimated_at_a_bounded_cost_and_nobody_is_told_that_nothing_matched() {
         let (checks, [unmatched, matched]) = round(30_000);
-        assert!(checks < 12 * EXACT_CHECKS, "{checks}");
+        assert!(checks < 6 * EXACT_CHECKS, "{checks}");
         assert_eq!(unmatched, Some(0));
-        assert!(matched.is_some_and(|count| (24_000..36_000).contains(&count)), "{matched:?}");
+        assert!(matched.is_some_and(|count| (15_000..45_000).contains(&count)), "{matched:?}");
     }
 }

@@ -149,13 +149,7 @@ impl Router {
         });
         let (actors, failed) = (Actors::default(), CancellationToken::new());
         let router = Self(Arc::new(Inner {
-            registry: Registry::start(
-                shared.clone(),
-                arbiters.clone(),
-                actors.clone(),
-                routed,
-                failed.clone().drop_guard(),
-            ),
+            registry: Registry::start(shared.clone(), arbiters.clone(), actors.clone(), routed, failed.clone()),
             shared,
             directory,
             actors,
@@ -217,7 +211,7 @@ impl Router {
         &self.0.closing
     }
 
-    /// Returns if the registry or the upkeep has panicked. The process should then exit, and start again from its stores.
+    /// Returns if routing or the upkeep has panicked. The process should then exit, and start again from its stores.
     pub async fn failed(&self) {
         self.0.failed.cancelled().await;
     }

@@ -11,6 +11,7 @@ use crate::registry::ClockStepped;
 use crate::store::StoreResult;
 use crate::subscription::SubscriptionId;
 use crate::time::Moment;
+use crate::trouble::Trouble;
 
 /// A crash repeats at most the deliveries of this time, and of one write.
 const CHECKPOINT_EVERY: Duration = Duration::from_millis(750);
@@ -33,8 +34,8 @@ impl Router {
         };
         tokio::join!(
             futures_util::stream::poll_fn(|task| overs.poll_recv(task)).for_each_concurrent(CHANGES_AT_ONCE, reap),
-            every(CHECKPOINT_EVERY, "checkpoints", async || self.checkpoint().await),
-            every(Duration::from_millis(900), "history", async || self.write_history().await),
+            every(CHECKPOINT_EVERY, "writing checkpoints", async || self.checkpoint().await),
+            every(Duration::from_millis(900), "writing the history", async || self.write_history().await),
             every(Duration::from_secs(1), "retention", async || self.trim().await),
             every(Duration::from_secs(1), "measuring the backlog", async || self.measure_backlog().await),
             every(Duration::from_secs(1), "watching the clock", watch_clock),
@@ -82,19 +83,11 @@ impl Router {
     }
 }
 
-/// Runs a job for ever, and logs when it begins and ceases to fail.
-async fn every(period: Duration, job: &str, mut run: impl AsyncFnMut() -> StoreResult<()>) {
-    let mut ticks = tokio::time::interval(period);
+async fn every(period: Duration, job: &'static str, mut run: impl AsyncFnMut() -> StoreResult<()>) {
+    let (mut ticks, mut trouble) = (tokio::time::interval(period), Trouble::new(job));
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-    let mut is_failing = false;
     loop {
         ticks.tick().await;
-        let result = run().await;
-        match (&result, is_failing) {
-            (Err(error), false) => tracing::error!(job, %error, "upkeep fails, and is tried again"),
-            (Ok(()), true) => tracing::info!(job, "upkeep works again"),
-            _ => {}
-        }
-        is_failing = result.is_err();
+        trouble.note(&run().await);
     }
 }

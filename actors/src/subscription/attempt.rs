@@ -64,10 +64,9 @@ pub async fn search(sender: Rc<Sender>, after: Position, through: Position, limi
 
 /// An attempt that comes without a socket waits for one.
 pub async fn send(sender: Rc<Sender>, order: Order, socket: Option<Socket>) -> Done {
-    let sockets = &sender.shared.callbacks.sockets;
     let socket = match socket {
         Some(socket) => socket,
-        None => sockets.first(order.standing).await,
+        None => sender.shared.callbacks.sockets.first(order.standing).await,
     };
     let (outcome, entry) = match in_turn(|| sender.send(order)).await {
         Ok((outcome, entry)) => (outcome, Some(entry)),
@@ -76,7 +75,7 @@ pub async fn send(sender: Rc<Sender>, order: Order, socket: Option<Socket>) -> D
         Err(Unsent::Lost(verdict)) => (Outcome::Lost, Some(sender.entry(order.attempt, verdict, Moment::now()))),
     };
     if !outcome.is_timeout() {
-        sockets.hand_on(socket);
+        socket.hand_on();
     }
     Done::Tried { attempt: order.attempt, outcome, entry }
 }
@@ -106,6 +105,9 @@ impl Sender {
         let began = Instant::now();
         let answer = callbacks.deliver(&record.url, &post, began + settings.timeout).await;
         let took = began.elapsed();
+        if post.is_held_up_by_log() {
+            return Err(Unsent::Postponed);
+        }
 
         let status = answer.as_ref().map(|answer| answer.status.as_u16()).map_err(|failure| *failure);
         let failed = |failure, retry_after| (Outcome::Failed { failure, retry_after }, Verdict::Failed);

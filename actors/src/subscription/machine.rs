@@ -21,8 +21,10 @@ const WIDEST_WINDOW: u8 = 64;
 const DOWN_FAILURES: u32 = 10;
 const DOWN_RETRIES: usize = 100;
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
-/// Attempts that are out this long without any answer make their callback doubtful.
-const STALL: Duration = Duration::from_secs(1);
+/// For this long an answer vouches for further attempts beside those in flight.
+const VOUCHES_FOR: Duration = Duration::from_millis(250);
+/// A spare socket that was refused is asked for again after as long as the latest attempt is old, within these bounds.
+const ASK_AGAIN: (Duration, Duration) = (Duration::from_millis(10), Duration::from_secs(5));
 /// The wait after a fault that is not the callback's.
 const REST: Duration = Duration::from_millis(500);
 
@@ -130,8 +132,7 @@ pub struct Machine {
     failures_in_a_row: u32,
     /// `None` until the first attempt has ended.
     timed_out: Option<bool>,
-    /// When the attempts in flight last began, or got an answer.
-    stirred_at: Moment,
+    answered_at: Moment,
     /// A range, so that a clock that steps back ends the rest and does not lengthen it.
     resting: std::ops::Range<Moment>,
     paced_at: Moment,
@@ -224,7 +225,6 @@ impl Machine {
     }
 
     /// An attempt beside others starts only if `spare`, told how many those are, has a socket for it at once.
-    /// Otherwise it is asked again at the next step, at the latest when one of them ends.
     pub fn step(
         &mut self,
         now: Moment,
@@ -258,9 +258,6 @@ impl Machine {
         } else {
             Attempt::first(Kind::Event, self.queue.pop_front()?)
         };
-        if self.in_flight.is_empty() {
-            self.stirred_at = now;
-        }
         self.paced_at = now;
         self.in_flight.push(attempt);
         let stale_before = if is_paced && attempt.is_fresh() { now - policy.span() } else { Moment(0) };
@@ -270,8 +267,9 @@ impl Machine {
     /// When `step` has to be asked again if nothing else happens.
     pub fn deadline(&self, now: Moment, policy: &RetryPolicy) -> Moment {
         let fresh = self.may_start_fresh().then_some(now);
-        let next = fresh.or(self.retries.next_start().filter(|_| self.may_retry()));
-        let next = next.filter(|_| !self.is_crowded_out).unwrap_or(Moment::NEVER);
+        let next = fresh.or(self.retries.next_start().filter(|_| self.may_retry())).unwrap_or(Moment::NEVER);
+        let next =
+            if self.is_crowded_out { now + now.since(self.paced_at).clamp(ASK_AGAIN.0, ASK_AGAIN.1) } else { next };
         let next = if self.is_paced() { next.max(self.paced_at + policy.pace) } else { next };
         if now >= self.lease_end {
             Moment::NEVER
@@ -302,7 +300,7 @@ impl Machine {
             } else {
                 (self.window + u8::from(was_full && outcome == Outcome::Delivered)).min(WIDEST_WINDOW)
             };
-            (self.timed_out, self.stirred_at, self.is_retry_turn) = (Some(timed_out), now, attempt.is_fresh());
+            (self.timed_out, self.answered_at, self.is_retry_turn) = (Some(timed_out), now, attempt.is_fresh());
         }
         match outcome {
             Outcome::Delivered => self.delivered(now),
@@ -420,7 +418,7 @@ impl Machine {
     fn standing(&self, now: Moment) -> Standing {
         match (self.timed_out, self.in_flight.is_empty()) {
             (None, true) => Standing::Unknown,
-            (Some(false), is_alone) if is_alone || now < self.stirred_at + STALL => Standing::Proven,
+            (Some(false), is_alone) if is_alone || now < self.answered_at + VOUCHES_FOR => Standing::Proven,
             _ => Standing::Doubtful,
         }
     }

@@ -166,8 +166,32 @@ fn without_a_spare_socket_events_follow_one_another_at_the_standing_of_that_time
     for expected in [(1, Standing::Unknown), (2, Standing::Proven), (3, Standing::Proven)] {
         let [order] = bench.start()[..] else { panic!("one attempt at a time") };
         assert_eq!((order.attempt.position, order.standing), expected);
-        assert_eq!(bench.machine.deadline(bench.now, &bench.policy), Moment::NEVER);
         bench.finish(order, Outcome::Delivered);
+    }
+}
+
+#[test]
+fn an_event_that_finds_no_spare_socket_asks_again_at_doubling_waits() {
+    let mut bench = Bench { sockets: 1, ..Bench::new() };
+    bench.publish(2);
+    let began = bench.now;
+    assert_eq!(bench.start().len(), 1);
+    for millis in [10, 20, 40, 80] {
+        bench.now = bench.machine.deadline(bench.now, &bench.policy);
+        assert_eq!((bench.now.since(began).as_millis(), bench.start().len()), (millis, 0));
+    }
+    bench.sockets = 2;
+    assert_eq!(bench.start().len(), 1);
+}
+
+#[test]
+fn only_a_fresh_answer_vouches_for_a_further_attempt() {
+    for (pause, expected) in [(SECOND / 10, Standing::Proven), (SECOND, Standing::Doubtful)] {
+        let mut bench = Bench::new();
+        bench.publish(1);
+        bench.run(pause, |_| Outcome::Delivered);
+        bench.publish(2);
+        assert_eq!(bench.start().iter().map(|order| order.standing).collect::<Vec<_>>(), [Standing::Proven, expected]);
     }
 }
 

@@ -9,6 +9,7 @@ use anyhow::Result;
 use rookery_actors::cursor::Position;
 use rookery_actors::store::{Bounds, StoreError, StoreResult};
 use rookery_actors::time::Moment;
+use rookery_actors::trouble::Trouble;
 use tokio::sync::oneshot;
 
 use super::index::Sweep;
@@ -40,8 +41,8 @@ pub struct Writer {
     /// When the first event of the open file was accepted, and about how large that file is.
     open_since: Option<Moment>,
     open_bytes: usize,
-    /// Whether a failed commit may have left events beyond the head.
-    is_unsure: bool,
+    /// A failed commit may have left events beyond the head.
+    trouble: Trouble,
 }
 
 impl Writer {
@@ -61,7 +62,7 @@ impl Writer {
             indexer: (wake, indexer),
             accepted_at,
             open_since,
-            is_unsure: false,
+            trouble: Trouble::new("writing the event log"),
         };
         std::thread::Builder::new().name("log-writer".into()).spawn(move || writer.run(queue))?;
         Ok(jobs)
@@ -145,23 +146,15 @@ impl Writer {
 
     fn write(&mut self, events: &[Arc<rookery_actors::event::Event>]) -> Result<()> {
         let head = self.files.bounds.borrow().head;
-        let result = self.files.segments.write(head, events, self.is_unsure);
-        match (&result, std::mem::replace(&mut self.is_unsure, result.is_err())) {
-            (Ok(()), false) => return result,
-            (Err(error), false) => tracing::error!(
-                error = format!("{error:#}"),
-                "the event log cannot be written; ingest is refused until it can"
-            ),
-            (Ok(()), true) => tracing::info!("the event log can be written again"),
-            (Err(_), true) => {}
-        }
+        let result = self.files.segments.write(head, events, self.trouble.is_failing());
+        self.trouble.note(&result);
         *self.files.trouble.lock() = result.as_ref().err().map(StoreError::failed);
         result
     }
 
     /// Seals the open file and returns the head.
     fn roll(&mut self) -> Result<Position> {
-        if self.is_unsure {
+        if self.trouble.is_failing() {
             self.write(&[])?;
         }
         let head = self.files.bounds.borrow().head;
@@ -180,7 +173,7 @@ impl Writer {
         let age = self.open_since.map(|since| Moment::now().since(since));
         if age.is_some_and(|age| age >= self.files.settings.retention / SEGMENTS_PER_RETENTION) {
             self.roll()?;
-        } else if self.is_unsure {
+        } else if self.trouble.is_failing() {
             // A load balancer sends nothing to a router that is not ready, so it has to find out by itself.
             self.write(&[])?;
         }
@@ -189,7 +182,7 @@ impl Writer {
 }
 
 fn keep_index(files: &Files, wakes: &flume::Receiver<()>) {
-    let (mut sweep, mut is_failing) = (Sweep::default(), false);
+    let (mut sweep, mut trouble) = (Sweep::default(), Trouble::new("writing the index"));
     while wakes.recv_timeout(Duration::from_secs(1)) != Err(flume::RecvTimeoutError::Disconnected) {
         let mut work = || {
             let mut is_busy = true;
@@ -199,10 +192,6 @@ fn keep_index(files: &Files, wakes: &flume::Receiver<()>) {
             }
             anyhow::Ok(())
         };
-        let result = work();
-        if let (Err(error), false) = (&result, is_failing) {
-            tracing::error!(error = format!("{error:#}"), "the index cannot be written, and is tried again");
-        }
-        is_failing = result.is_err();
+        trouble.note(&work());
     }
 }

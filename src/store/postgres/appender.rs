@@ -8,6 +8,7 @@ use rookery_actors::event::Event;
 use rookery_actors::key::Key;
 use rookery_actors::store::{StoreError, StoreResult};
 use rookery_actors::time::Moment;
+use rookery_actors::trouble::Trouble;
 use rustc_hash::FxHashMap;
 use tokio::sync::mpsc;
 
@@ -30,17 +31,12 @@ const INSERT: &str = "
       FROM moved, unnest($6::int8[], $7::int8[], $8::text[]) AS posting (key, last, positions)";
 
 pub async fn run(log: Arc<PostgresLog>, database: Database, node: i64, mut queue: mpsc::UnboundedReceiver<Append>) {
-    let (mut appends, mut is_failing) = (Vec::new(), false);
+    let (mut appends, mut trouble) = (Vec::new(), Trouble::new("writing the event log"));
     while queue.recv_many(&mut appends, usize::MAX).await > 0 {
         let mut batch = Batch::new(std::mem::take(&mut appends));
         let outcome = append(&log, &database, node, &mut batch).await;
-        let is_failure = matches!(outcome, Err(StoreError::Failed(_)));
-        match (&outcome, std::mem::replace(&mut is_failing, is_failure)) {
-            (Err(error), false) if is_failure => {
-                tracing::error!(%error, "ingest is refused until the log can be written")
-            }
-            (Ok(()), true) => tracing::info!("the event log can be written again"),
-            _ => {}
+        if matches!(outcome, Ok(()) | Err(StoreError::Failed(_))) {
+            trouble.note(&outcome);
         }
         batch.answer(outcome);
     }

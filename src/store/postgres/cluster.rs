@@ -10,6 +10,7 @@ use prometheus_client::registry::Registry;
 use rookery_actors::router::{Command, Router};
 use rookery_actors::store::StoreResult;
 use rookery_actors::subscription::Partitions;
+use rookery_actors::trouble::Trouble;
 use tokio::sync::Mutex;
 
 use super::Postgres;
@@ -115,18 +116,14 @@ impl Node {
     }
 
     async fn keep_balance(self: Rc<Self>) {
-        let mut is_failing = false;
+        let mut trouble = Trouble::new("keeping in touch with the cluster");
         loop {
             self.signals.nodes.wait(BEAT / 2).await;
             let mut outcome = self.balance().await.map(drop);
             if outcome.is_ok() && self.is_in_doubt.take() {
                 outcome = self.router.reconcile().await.inspect_err(|_| self.is_in_doubt.set(true));
             }
-            match (&outcome, std::mem::replace(&mut is_failing, outcome.is_err())) {
-                (Err(error), false) => tracing::error!(%error, "this node has lost touch with its cluster"),
-                (Ok(()), true) => tracing::info!("this node is in touch with its cluster again"),
-                _ => {}
-            }
+            trouble.note(&outcome);
         }
     }
 

@@ -129,33 +129,30 @@ impl Database {
         Ok(Self { pool: Pool::builder(manager).max_size(connections).build()?, outage: Arc::default() })
     }
 
-    async fn connection(&self) -> Result<Object> {
+    pub async fn lend(&self) -> StoreResult<Object> {
         if let Some(outage) = &*self.outage.lock()
             && Instant::now() < outage.until
             && self.pool.status().available == 0
         {
-            bail!("{}", outage.cause);
+            return Err(StoreError::failed(&outage.cause));
         }
         let connection = tokio::time::timeout(CONNECT_TIMEOUT, self.pool.get()).await;
         let mut outage = self.outage.lock();
-        let cause = match connection.context("no connection to the database came free in time")? {
-            Ok(connection) => {
-                *outage = None;
-                return Ok(connection);
-            }
-            Err(deadpool_postgres::PoolError::Backend(error)) => anyhow!(error),
-            Err(error) => anyhow!(error),
-        };
+        let cause =
+            match connection.map_err(|_| StoreError::failed("no connection to the database came free in time"))? {
+                Ok(connection) => {
+                    *outage = None;
+                    return Ok(connection);
+                }
+                Err(deadpool_postgres::PoolError::Backend(error)) => anyhow!(error),
+                Err(error) => anyhow!(error),
+            };
         let cause = format!("the database cannot be reached: {cause:#}");
         let back_off =
             outage.as_ref().map_or(Duration::from_millis(50), |outage| LONGEST_BACK_OFF.min(2 * outage.back_off));
         let until = Instant::now() + back_off.mul_f64(rand::random_range(0.5..1.0));
         *outage = Some(Outage { cause: cause.clone(), back_off, until });
-        Err(anyhow!(cause))
-    }
-
-    pub async fn lend(&self) -> StoreResult<Object> {
-        self.connection().await.map_err(StoreError::failed)
+        Err(StoreError::failed(cause))
     }
 
     pub async fn query(&self, sql: &str, params: Params<'_>) -> StoreResult<Vec<Row>> {

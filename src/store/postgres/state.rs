@@ -200,19 +200,19 @@ impl StateStore for PostgresState {
     }
 
     async fn write_document(&self, DocumentWrite { kind, id, old, new, is_fixed }: DocumentWrite) -> StoreResult<bool> {
-        let (database, id) = (&self.database, id.as_bytes());
+        let (database, key) = (&self.database, id.as_bytes());
         let old = old.as_ref().map(|old| old.body.as_bytes());
         let rows = match (old, new.as_ref().map(|new| (bytes_of(&new.tags), new.body.as_bytes()))) {
-            (None, None) => return Ok(self.document(kind, str::from_utf8(id).unwrap_or_default()).await?.is_none()),
-            (None, Some((tags, body))) => database.query(INSERT_DOCUMENT, &[&kind, &id, &tags, &body]).await?,
+            (None, None) => return Ok(self.document(kind, &id).await?.is_none()),
+            (None, Some((tags, body))) => database.query(INSERT_DOCUMENT, &[&kind, &key, &tags, &body]).await?,
             (Some(old), Some((tags, body))) => {
                 let sql =
                     "UPDATE documents SET tags = $4, body = $5 WHERE kind = $1 AND id = $2 AND body = $3 RETURNING 1";
-                database.query(sql, &[&kind, &id, &old, &tags, &body]).await?
+                database.query(sql, &[&kind, &key, &old, &tags, &body]).await?
             }
             (Some(old), None) => {
                 let sql = "DELETE FROM documents WHERE kind = $1 AND id = $2 AND body = $3 RETURNING 1";
-                database.query(sql, &[&kind, &id, &old]).await?
+                database.query(sql, &[&kind, &key, &old]).await?
             }
         };
         if is_fixed && old.is_some() {
