@@ -17,6 +17,7 @@ use tokio_util::either::Either;
 use url::{Host, Url};
 
 use super::interim::FinalAnswers;
+use super::turns::dial_in_turn;
 use super::{AddressGuard, CallbackUrl, Failure};
 
 /// The head start that each address gets over the next (RFC 8305).
@@ -65,8 +66,9 @@ impl Dialer {
         let connect = actix_service::fn_service(move |info: ConnectInfo<Uri>| {
             let (dialer, origin, outcome) = (dialer.clone(), origin.clone(), outcome.clone());
             Box::pin(async move {
-                let stream =
-                    tokio::time::timeout(DIAL_TIMEOUT, dialer.dial(&origin)).await.unwrap_or(Err(Failure::Timeout));
+                let stream = tokio::time::timeout(DIAL_TIMEOUT, dial_in_turn(dialer.dial(&origin)))
+                    .await
+                    .unwrap_or(Err(Failure::Timeout));
                 outcome.set(Some(stream.as_ref().map(drop).map_err(|failure| *failure)));
                 let stream = stream.map_err(|failure| ConnectError::Io(io::Error::other(failure)))?;
                 Ok(Connection::new(info.request().clone(), FinalAnswers::new(stream)))

@@ -10,6 +10,7 @@ mod post;
 mod ramp;
 mod secret;
 mod sockets;
+mod turns;
 mod url;
 
 use std::task::Poll;
@@ -27,7 +28,8 @@ pub use self::dial::{Dialer, Line, tls_config};
 pub use self::failure::Failure;
 pub(crate) use self::post::{Head, Post};
 pub use self::secret::{SigningSecret, decode_secret, hmac};
-pub(crate) use self::sockets::{Socket, Sockets, Standing, in_turn};
+pub(crate) use self::sockets::{Socket, Sockets, Standing};
+pub(crate) use self::turns::attempt_in_turn;
 pub use self::url::CallbackUrl;
 use crate::subscription::SubscriptionId;
 use crate::time::Moment;

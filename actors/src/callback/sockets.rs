@@ -1,15 +1,10 @@
 //! Shares out sockets and body memory, so that callbacks that hang cannot take them all.
 
 use std::sync::Arc;
-use std::time::Duration;
 
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 
 use super::ramp::Ramp;
-
-/// Attempts that one thread has begun within the last `YOUNG_FOR`. That is some 25,000 a second to slow callbacks.
-const YOUNG_ATTEMPTS: usize = 64;
-const YOUNG_FOR: Duration = Duration::from_millis(2);
 
 /// The large events that attempts keep in memory while they send them.
 const BODY_BUDGET: usize = 24 * 1024 * 1024;
@@ -101,22 +96,4 @@ impl Sockets {
         let bodies = (standing != Standing::Doubtful).then(|| self.bodies.clone())?;
         bodies.try_acquire_many_owned(bytes.try_into().ok()?).ok()
     }
-}
-
-/// Runs an attempt once few others on this thread have only just begun.
-///
-/// When it is the router that is the limit, every window would otherwise fill, and thousands of connections with cold
-/// buffers would do the work that a few dozen warm ones do in half the time. A slow callback soon makes way.
-pub async fn in_turn<F: Future>(attempt: impl FnOnce() -> F) -> F::Output {
-    thread_local! {
-        static YOUNG: Arc<Semaphore> = Arc::new(Semaphore::new(YOUNG_ATTEMPTS));
-    }
-    let turn = YOUNG.with(Arc::clone).acquire_owned().await;
-    // Boxed only now, so that an attempt that waits is small.
-    let mut attempt = Box::pin(attempt());
-    if let Ok(outcome) = tokio::time::timeout(YOUNG_FOR, &mut attempt).await {
-        return outcome;
-    }
-    drop(turn);
-    attempt.await
 }

@@ -10,7 +10,7 @@ use xxhash_rust::xxh3::xxh3_128_with_seed;
 use super::actor::Live;
 use super::machine::{Found, Order, Outcome};
 use super::{Attempt, Kind, Status};
-use crate::callback::{Failure, Head, Socket, in_turn};
+use crate::callback::{Failure, Head, Socket, attempt_in_turn};
 use crate::cursor::{Cursor, Position};
 use crate::event::Event;
 use crate::history::{Entry, Verdict};
@@ -68,7 +68,7 @@ pub async fn send(sender: Rc<Sender>, order: Order, socket: Option<Socket>) -> D
         Some(socket) => socket,
         None => sender.shared.callbacks.sockets.first(order.standing).await,
     };
-    let (outcome, entry) = match in_turn(|| sender.send(order)).await {
+    let (outcome, entry) = match attempt_in_turn(|| sender.send(order)).await {
         Ok((outcome, entry)) => (outcome, Some(entry)),
         Err(Unsent::Skipped) => (Outcome::Skipped, None),
         Err(Unsent::Postponed) => (Outcome::Postponed, None),
