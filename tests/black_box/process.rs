@@ -117,10 +117,7 @@ fn a_callback_that_hangs_does_not_make_others_repeat_after_a_kill() {
     rig.hook.on("/hang", |_| hang());
     rig.agent().subscribe(&rig.notes("/hang"));
     let healthy = rig.agent().subscribe(&rig.notes("/healthy"));
-    let mut events = rig.many(590, &json!({}));
-    rig.hook.wait("/hang", 1);
-    // It is stuck by now, so routing only counts these.
-    (0..10).for_each(|_| events.extend(rig.many(1, &json!({}))));
+    let events = rig.many(600, &json!({}));
     rig.hook.wait_for_all("/healthy", &events);
     rig.actor_when(&healthy, "waiting", 0);
     rig.checkpoint();

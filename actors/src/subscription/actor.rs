@@ -17,7 +17,8 @@ use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 use tokio::time::{Instant, Sleep};
 
 use super::attempt::{self, Done, Sender};
-use super::machine::{Machine, Report, Step};
+use super::machine::{Machine, Report};
+use super::step::Step;
 use super::{Progress, Status, Subscription, SubscriptionId};
 use crate::catalog::Selector;
 use crate::cursor::Position;

@@ -8,7 +8,7 @@ use std::time::Instant;
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 use super::actor::Live;
-use super::machine::{Found, Order, Outcome};
+use super::step::{Found, Order, Outcome};
 use super::{Attempt, Kind, Status};
 use crate::callback::{Failure, Head, Socket, attempt_in_turn};
 use crate::cursor::{Cursor, Position};

@@ -6,6 +6,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::progress::{Attempt, Extra, Kind, Progress, Retries};
+use super::step::{Found, Order, Outcome, Step};
 use crate::callback::{Failure, Standing};
 use crate::cursor::Position;
 use crate::limits::RETRIES;
@@ -39,59 +40,6 @@ impl RetryPolicy {
     pub fn span(&self) -> Duration {
         self.delays.iter().fold(Duration::ZERO, |sum, delay| sum.saturating_add(*delay))
     }
-}
-
-/// What the machine wants done.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Step {
-    Send(Order),
-    /// Find up to `limit` positions after `after` that may match.
-    Search {
-        after: Position,
-        through: Position,
-        limit: usize,
-    },
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub struct Order {
-    pub attempt: Attempt,
-    pub standing: Standing,
-    pub watermark: Position,
-    /// The event is given up if it was accepted before this.
-    pub stale_before: Moment,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Outcome {
-    Delivered,
-    /// 410 or 413.
-    Declined,
-    Failed {
-        failure: Failure,
-        retry_after: Option<Duration>,
-    },
-    /// The event does not match after all.
-    Skipped,
-    /// The event cannot be sent, ever.
-    Lost,
-    /// Nothing was sent, and nothing counts.
-    Postponed,
-}
-
-impl Outcome {
-    pub fn is_timeout(self) -> bool {
-        matches!(self, Self::Failed { failure: Failure::Timeout, .. })
-    }
-}
-
-#[derive(Debug)]
-pub struct Found {
-    pub positions: Vec<Position>,
-    /// The search is complete up to here.
-    pub through: Position,
-    /// The last position of the range that had left retention, if any had.
-    pub trimmed: Option<Position>,
 }
 
 /// The state of delivery, for renewals and operators.
@@ -340,7 +288,8 @@ impl Machine {
 
     /// Whether it has a backlog in the log, and a callback that hangs or is down.
     pub fn is_stuck(&self, now: Moment) -> bool {
-        self.behind.is_some() && (self.failures_in_a_row >= DOWN_FAILURES || self.standing(now) == Standing::Doubtful)
+        let is_silent = !self.in_flight.is_empty() && now >= self.answered_at.max(self.paced_at) + VOUCHES_FOR;
+        self.behind.is_some() && (is_silent || self.timed_out == Some(true) || self.failures_in_a_row >= DOWN_FAILURES)
     }
 
     pub fn is_settled(&self) -> bool {

@@ -196,6 +196,18 @@ fn only_a_fresh_answer_vouches_for_a_further_attempt() {
 }
 
 #[test]
+fn a_burst_makes_a_subscription_stuck_only_while_its_callback_is_silent() {
+    let mut bench = Bench::new();
+    bench.publish(5000);
+    let flying = bench.start();
+    assert!(!bench.machine.is_stuck(bench.now));
+    bench.now = bench.now + SECOND;
+    assert!(bench.machine.is_stuck(bench.now));
+    bench.finish(flying[0], Outcome::Delivered);
+    assert!(!bench.machine.is_stuck(bench.now));
+}
+
+#[test]
 fn events_that_were_only_counted_all_arrive_and_a_wrong_count_is_no_loss() {
     for count in [0, 500, 900] {
         let mut bench = Bench::new();

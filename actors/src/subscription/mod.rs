@@ -7,6 +7,7 @@ mod machine;
 mod progress;
 #[cfg(test)]
 mod simulation;
+mod step;
 
 use std::sync::Arc;
 

@@ -6,7 +6,8 @@ use std::time::Duration;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 
-use super::machine::{Found, Machine, Order, Outcome, Step};
+use super::machine::Machine;
+use super::step::{Found, Order, Outcome, Step};
 use super::{Kind, Partitions, Progress, RetryPolicy, SubscriptionId};
 use crate::callback::Failure;
 use crate::cursor::Position;
