@@ -1,6 +1,6 @@
-//! Counts the matches of subscriptions that are stuck: their callback hangs or is down, and their backlog is in the log.
+//! Counts the matches of subscriptions that are stuck: their callback hangs or is down, and they have a backlog.
 //!
-//! They will find these events in the log too, so all that routing owes them is a count at each checkpoint.
+//! They will find these events in the log, so all that routing owes them is a count at each checkpoint.
 
 use rustc_hash::FxHashMap;
 
@@ -8,16 +8,18 @@ use super::index::{Index, Slot};
 use crate::cursor::Position;
 use crate::event::Event;
 
-/// Counts are exact up to this many filter checks in a round, some 2 ms of work. From there on, the share of events
-/// that are looked at halves with every `HALVING_CHECKS`, so that no number of stuck subscriptions slows the others.
-const EXACT_CHECKS: u64 = 60_000;
-const HALVING_CHECKS: u64 = 20_000;
+/// Counts are exact up to this many filter checks in a round, which take up to 3 ms since their data is cold. From there
+/// on, the share of events that are looked at halves with every `HALVING_CHECKS`, so that no number of stuck
+/// subscriptions slows the others.
+const EXACT_CHECKS: u64 = 10_000;
+const HALVING_CHECKS: u64 = 5_000;
 
 #[derive(Default)]
 pub struct Parked {
     pub index: Index,
     /// The matches of each in this round, and the position of the latest.
     counts: FxHashMap<Slot, (u64, Position)>,
+    /// An event's first check is free, since it costs less than the delivery that it stands for.
     checks: u64,
 }
 
@@ -37,8 +39,9 @@ impl Parked {
         if weight > 1 && !is_drawn(weight) {
             return;
         }
+        let mut cost = 0;
         self.index.visit(event, |slot| {
-            self.checks += 1;
+            self.checks += std::mem::replace(&mut cost, 1);
             if matches(slot)
                 && let Some((count, latest)) = self.counts.get_mut(&slot)
                 && std::mem::replace(latest, event.position) != event.position
@@ -76,13 +79,13 @@ mod tests {
     use crate::event::Submission;
     use crate::testing::event_type;
 
-    /// Parks 1,000 subscriptions, of which the odd ones match, and returns the checks made and the counts of two.
-    fn round(events: u64) -> (u64, [Option<u64>; 2]) {
+    /// Parks subscriptions, of which the even ones match, and returns the checks made and the counts of the first two.
+    fn round(subscriptions: Slot, data: &str, events: u64) -> (u64, [Option<u64>; 2]) {
         let kind = event_type(json!({ "name": "t", "scope": "s", "filters": { "a": { "op": "any_of" } } }));
         let selector = Selector::new("w", &kind, &json!({ "a": ["x", "y"] })).unwrap();
-        let submission = Submission { workspace: "w", id: None, timestamp: None, data: r#"{"a":["x","y"]}"# };
+        let submission = Submission { workspace: "w", id: None, timestamp: None, data };
         let (mut event, mut parked) = (Event::new(&kind, submission).unwrap(), Parked::default());
-        for slot in 0..1000 {
+        for slot in 0..subscriptions {
             parked.index.insert(&selector, slot);
             parked.insert(slot);
         }
@@ -91,25 +94,30 @@ mod tests {
             event.position = position;
             let matches = |slot| {
                 checks.set(checks.get() + 1);
-                slot % 2 == 1
+                slot % 2 == 0
             };
             parked.count(&event, matches, |weight| random.random_range(0..weight) == 0);
         }
         let counts: FxHashMap<_, _> = parked.end_round().into_iter().collect();
         assert!(parked.end_round().iter().all(|(_, count)| count.is_none()), "a count is told once");
-        (checks.get(), [counts[&0], counts[&1]])
+        (checks.get(), [0, 1].map(|slot| counts.get(&slot).copied().flatten()))
     }
 
     #[test]
     fn a_light_round_is_counted_exactly_though_two_keys_find_each_event() {
-        assert_eq!(round(29).1, [None, Some(29)]);
+        assert_eq!(round(100, r#"{"a":["x","y"]}"#, 50).1, [Some(50), None]);
+    }
+
+    #[test]
+    fn one_stuck_match_for_each_event_is_counted_exactly_at_any_rate() {
+        assert_eq!(round(1, r#"{"a":"x"}"#, 3 * EXACT_CHECKS).1[0], Some(3 * EXACT_CHECKS));
     }
 
     #[test]
     fn a_heavy_round_is_estimated_at_a_bounded_cost_and_nobody_is_told_that_nothing_matched() {
-        let (checks, [unmatched, matched]) = round(30_000);
+        let (checks, [matched, unmatched]) = round(100, r#"{"a":"x"}"#, 30_000);
         assert!(checks < 6 * EXACT_CHECKS, "{checks}");
         assert_eq!(unmatched, Some(0));
-        assert!(matched.is_some_and(|count| (15_000..45_000).contains(&count)), "{matched:?}");
+        assert!(matched.is_some_and(|count| (24_000..36_000).contains(&count)), "{matched:?}");
     }
 }

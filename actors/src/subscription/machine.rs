@@ -286,10 +286,11 @@ impl Machine {
         first_unsettled.map_or(self.seen, |position| position - 1).min(self.behind.unwrap_or(self.seen))
     }
 
-    /// Whether it has a backlog in the log, and a callback that hangs or is down.
+    /// Whether it has a backlog, and a callback that hangs or is down.
     pub fn is_stuck(&self, now: Moment) -> bool {
         let is_silent = !self.in_flight.is_empty() && now >= self.answered_at.max(self.paced_at) + VOUCHES_FOR;
-        self.behind.is_some() && (is_silent || self.timed_out == Some(true) || self.failures_in_a_row >= DOWN_FAILURES)
+        let has_backlog = self.behind.is_some() || self.queue.len() > QUEUE / 4;
+        has_backlog && (is_silent || self.timed_out == Some(true) || self.failures_in_a_row >= DOWN_FAILURES)
     }
 
     pub fn is_settled(&self) -> bool {
