@@ -13,6 +13,7 @@ mod sockets;
 mod turns;
 mod url;
 
+use std::sync::Arc;
 use std::task::Poll;
 use std::time::Duration;
 
@@ -50,7 +51,7 @@ pub struct Answer {
 
 pub struct Callbacks {
     pub dialer: Dialer,
-    pub(crate) sockets: Sockets,
+    pub(crate) sockets: Arc<Sockets>,
     errands: Semaphore,
     idle_per_thread: usize,
 }

@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use tokio::sync::{OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 
 use super::ramp::Ramp;
 
@@ -20,52 +20,67 @@ pub enum Standing {
     Doubtful,
 }
 
-#[derive(Default)]
+/// The shares: all sockets, three quarters for callbacks that are not proven, and a quarter for the doubtful.
+const ALL: usize = Standing::Proven as usize;
+const DOUBTFUL: usize = Standing::Doubtful as usize;
+/// The further sockets of callbacks that answer. Being half of all, they are the same whether or not others hang.
+const WINDOWS: usize = 3;
+
+/// Kept small, since in a wide outage thousands of attempts wait with one.
 pub struct Socket {
-    /// One from the share of the attempt's own standing, and one from that of each better one.
-    shares: [Option<OwnedSemaphorePermit>; 3],
-    window: Option<OwnedSemaphorePermit>,
-    ramp: Option<Arc<Ramp>>,
+    sockets: Arc<Sockets>,
+    /// Of which shares it has a permit.
+    permits: [bool; 4],
+    is_ramped: bool,
 }
 
 impl Socket {
     /// Ends an attempt that did not time out.
     pub fn hand_on(self) {
-        self.ramp.inspect(|ramp| ramp.give(1));
+        if self.is_ramped {
+            self.ramp().give(1);
+        }
+    }
+
+    fn ramp(&self) -> &Ramp {
+        if self.permits[WINDOWS] { &self.sockets.window_ramp } else { &self.sockets.unproven_ramp }
+    }
+}
+
+impl Drop for Socket {
+    fn drop(&mut self) {
+        let held = self.sockets.shares.iter().zip(self.permits).filter(|(_, has_permit)| *has_permit);
+        held.for_each(|((share, _), _)| share.add_permits(1));
     }
 }
 
 pub struct Sockets {
-    /// For each standing: all, three quarters and a quarter of the sockets.
-    shares: [(Arc<Semaphore>, usize); 3],
-    /// The further sockets of callbacks that answer. Being half of all, they are the same whether or not others hang.
-    windows: Arc<Semaphore>,
-    window_ramp: Arc<Ramp>,
-    unproven_ramp: Arc<Ramp>,
+    /// Each with its size.
+    shares: [(Semaphore, usize); 4],
+    window_ramp: Ramp,
+    unproven_ramp: Ramp,
     bodies: Arc<Semaphore>,
 }
 
 impl Sockets {
-    pub fn new(most: usize, threads: usize) -> Self {
-        Self {
-            shares: [most, most * 3 / 4, most / 4].map(|size| (Arc::new(Semaphore::new(size.max(1))), size)),
-            windows: Semaphore::new(most / 2).into(),
-            window_ramp: Ramp::new(threads).into(),
-            unproven_ramp: Ramp::new(threads).into(),
+    pub fn new(most: usize, threads: usize) -> Arc<Self> {
+        Arc::new(Self {
+            shares: [most, most * 3 / 4, most / 4, most / 2].map(|size| (Semaphore::new(size.max(1)), size)),
+            window_ramp: Ramp::new(threads),
+            unproven_ramp: Ramp::new(threads),
             bodies: Semaphore::new(BODY_BUDGET).into(),
-        }
+        })
     }
 
-    /// Waits for the socket of a subscription that has none.
-    pub async fn first(&self, standing: Standing) -> Socket {
-        let mut socket = Socket::default();
-        for share in (0..=standing as usize).rev() {
-            socket.shares[share] = self.shares[share].0.clone().acquire_owned().await.ok();
+    /// Waits for the socket of a subscription that has none: a permit of its standing, and of each better one.
+    pub async fn first(self: &Arc<Self>, standing: Standing) -> Socket {
+        let mut socket = Socket { sockets: self.clone(), permits: [false; 4], is_ramped: standing != Standing::Proven };
+        for share in (ALL..=standing as usize).rev() {
+            socket.permits[share] = self.shares[share].0.acquire().await.map(SemaphorePermit::forget).is_ok();
         }
-        if standing != Standing::Proven {
+        if socket.is_ramped {
             // Boxed, so that the many attempts that wait above are small.
-            Box::pin(self.unproven_ramp.start()).await;
-            socket.ramp = Some(self.unproven_ramp.clone());
+            Box::pin(socket.ramp().start()).await;
         }
         socket
     }
@@ -73,22 +88,20 @@ impl Sockets {
     /// One more for a subscription that has `held`, if that leaves enough for first sockets. Nobody waits for these,
     /// so no event of a healthy callback queues behind those that hang. The more a subscription holds, the sooner it
     /// is refused, which evens out the windows of busy ones.
-    pub fn spare(&self, standing: Standing, held: usize) -> Option<Socket> {
-        let take = |share: &Arc<Semaphore>, reserve| {
-            (share.available_permits() >= reserve + held).then(|| share.clone().try_acquire_owned().ok())?
+    pub fn spare(self: &Arc<Self>, standing: Standing, held: usize) -> Option<Socket> {
+        let mut socket = Socket { sockets: self.clone(), permits: [false; 4], is_ramped: true };
+        let mut take = |index: usize, eighths_to_leave: usize| {
+            let (share, size) = &self.shares[index];
+            socket.permits[index] =
+                share.available_permits() >= size * eighths_to_leave / 8 + held && share.forget_permits(1) == 1;
+            socket.permits[index]
         };
-        let mut socket = Socket::default();
-        let ramp = if standing == Standing::Proven {
-            let (all, size) = &self.shares[0];
-            (socket.window, socket.shares[0]) = (Some(take(&self.windows, 0)?), Some(take(all, size / 8)?));
-            &self.window_ramp
+        let has_permits = if standing == Standing::Proven {
+            take(WINDOWS, 0) && take(ALL, 1)
         } else {
-            for ((share, size), permit) in self.shares.iter().zip(&mut socket.shares).rev() {
-                *permit = Some(take(share, size / 2)?);
-            }
-            &self.unproven_ramp
+            (ALL..=DOUBTFUL).rev().all(|share| take(share, 4))
         };
-        ramp.try_start().then(|| Socket { ramp: Some(ramp.clone()), ..socket })
+        (has_permits && socket.ramp().try_start()).then_some(socket)
     }
 
     /// Room to keep an event of `bytes` in memory, if there is some now.
