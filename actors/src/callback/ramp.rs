@@ -9,6 +9,8 @@ use parking_lot::Mutex;
 use tokio::sync::Semaphore;
 use tokio::time::Instant;
 
+use super::turns::are_dials_waiting;
+
 /// The starts that are saved up, enough for one subscription's widest window.
 const SAVED: usize = 64;
 /// One more start for each thread comes in this time. A handshake takes about a quarter of it.
@@ -59,14 +61,18 @@ impl Ramp {
         let ticks = (filled_at.elapsed().as_micros() / TICK.as_micros()).min(SAVED as u128) as usize;
         if ticks > 0 {
             *filled_at = Instant::now();
-            self.give(ticks * self.threads);
+            // On a machine that cannot keep this pace, more would only bury the dials of healthy callbacks.
+            self.give(if are_dials_waiting() { 0 } else { ticks * self.threads });
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
+    use futures_util::future::join_all;
+
     use super::*;
+    use crate::callback::turns::dial_in_turn;
 
     async fn time_for(starts: usize, ramp: &Ramp, is_answered: bool) -> u128 {
         let began = Instant::now();
@@ -85,5 +91,18 @@ mod tests {
         assert!(!ramp.try_start());
         tokio::time::sleep(Duration::from_secs(60)).await;
         assert_eq!((0..1000).filter(|_| ramp.try_start()).count(), SAVED);
+    }
+
+    #[tokio::test(start_paused = true)]
+    async fn time_gives_no_starts_while_dials_wait() {
+        let ramp = Ramp::new(1);
+        while ramp.try_start() {}
+        let mut crowd = Box::pin(join_all((0..10).map(|_| dial_in_turn(std::future::pending::<()>()))));
+        assert!(futures_util::poll!(&mut crowd).is_pending());
+        tokio::time::sleep(TICK).await;
+        assert!(!ramp.try_start());
+        drop(crowd);
+        tokio::time::sleep(TICK).await;
+        assert!(ramp.try_start());
     }
 }

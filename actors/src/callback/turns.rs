@@ -38,6 +38,10 @@ pub async fn dial_in_turn<F: Future>(dial: F) -> F::Output {
     while_young(turn.await, Box::pin(dial)).await
 }
 
+pub fn are_dials_waiting() -> bool {
+    DIALS.with_borrow(|dials| dials.young == YOUNG_DIALS && !dials.waiting.is_empty())
+}
+
 async fn while_young<F: Future + Unpin>(turn: impl Sized, mut work: F) -> F::Output {
     if let Ok(outcome) = tokio::time::timeout(YOUNG_FOR, &mut work).await {
         return outcome;
