@@ -17,6 +17,7 @@ mod oauth;
 mod pins;
 mod process;
 mod push;
+mod releases;
 mod reload;
 mod replay;
 mod sources;

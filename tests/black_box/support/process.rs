@@ -7,6 +7,7 @@ use std::process::{Child, Command, ExitStatus, Stdio};
 use rustix::process::{Pid, Signal, kill_process};
 
 pub const ADMIN_KEY: &str = "the-admin-key-of-this-test";
+pub const SECRET_KEY: &str = "AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA=";
 
 pub struct Process {
     pub folder: std::sync::Arc<tempfile::TempDir>,
@@ -56,7 +57,7 @@ impl Process {
 
     pub fn use_postgres(&mut self, url: &str) {
         self.set("STORAGE__POSTGRES", url);
-        self.set("SECRET_KEY", &format!("{}=", "A".repeat(43)));
+        self.set("SECRET_KEY", SECRET_KEY);
     }
 
     pub fn path(&self, name: &str) -> PathBuf {
