@@ -12,20 +12,21 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::registry::Registry;
 use rookery_actors::metrics::{Counters, Metrics};
-use rookery_actors::router::{Parts, Router, Settings};
-use rookery_actors::subscription::Partitions;
+use rookery_actors::model::settings::Settings;
+use rookery_actors::model::subscription::Partitions;
+use rookery_actors::router::{Parts, Router};
 use sha2::{Digest, Sha256};
 use url::Url;
 
 use crate::auth::Authority;
-use crate::config::{self, Config, Origin};
+use crate::config::{Config, Origin};
 use crate::http::body::Bodies;
 use crate::ingest::Provider;
 use crate::mcp::Site;
 use crate::secrets::Sealer;
 use crate::store::Store;
 use crate::store::postgres::Node;
-use crate::{http, secrets, tls};
+use crate::{config, http, secrets, tls};
 
 /// Descriptors kept for the stores, DNS and the like.
 const SPARE_DESCRIPTORS: usize = 256;

@@ -2,9 +2,8 @@
 
 use actix_web::HttpRequest;
 use actix_web::http::header::AUTHORIZATION;
-use rookery_actors::directory::{Directory, Record};
-use rookery_actors::store::StoreResult;
-use rookery_actors::time::Moment;
+use rookery_actors::model::time::Moment;
+use rookery_actors::store::{Directory, Record, StoreResult};
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;

@@ -8,7 +8,7 @@ use base64::Engine;
 use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
 use chacha20poly1305::aead::{Aead, Payload};
 use chacha20poly1305::{KeyInit, XChaCha20Poly1305};
-use rookery_actors::callback::hmac;
+use rookery_actors::model::secret::hmac;
 
 pub const ADMIN_FILE: &str = "admin.key";
 pub const SECRET_FILE: &str = "secret.key";

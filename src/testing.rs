@@ -9,12 +9,13 @@ use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
 use proptest::test_runner::{Config, RngSeed};
-use rookery_actors::callback::{CallbackUrl, SigningSecret};
-use rookery_actors::catalog::EventType;
-use rookery_actors::dialect::Dialect;
-use rookery_actors::event::{Event, EventId, Submission};
-use rookery_actors::subscription::{Status, Subscription, SubscriptionId};
-use rookery_actors::time::Moment;
+use rookery_actors::model::catalog::EventType;
+use rookery_actors::model::dialect::Dialect;
+use rookery_actors::model::event::{Event, EventId, Submission};
+use rookery_actors::model::secret::SigningSecret;
+use rookery_actors::model::subscription::{Status, Subscription, SubscriptionId};
+use rookery_actors::model::time::Moment;
+use rookery_actors::model::url::CallbackUrl;
 use serde_json::{Value, json};
 
 use crate::config::Storage;

@@ -3,19 +3,10 @@
 //! [`router::Router`] is the way in; [`store`] is what it needs from its host.
 
 pub mod callback;
-pub mod catalog;
-pub mod cursor;
-pub mod dialect;
-pub mod directory;
-pub mod event;
-pub mod history;
-pub mod json;
-pub mod key;
-pub mod limits;
-pub mod login;
 pub mod metrics;
+pub mod model;
+mod ownership;
 pub mod reader;
-pub mod refusal;
 mod registry;
 pub mod router;
 mod shared;
@@ -23,5 +14,4 @@ pub mod store;
 pub mod subscription;
 #[cfg(test)]
 mod testing;
-pub mod time;
 pub mod trouble;

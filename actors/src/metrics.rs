@@ -1,6 +1,7 @@
 //! The counters of the routing core. No label takes a value from a client or a source.
 
-use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
 use prometheus_client::metrics::counter::Counter;
@@ -9,8 +10,8 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
-use crate::history::Verdict;
-use crate::time::millis;
+use crate::model::history::Verdict;
+use crate::model::time::millis;
 
 /// Counters that differ in one label.
 pub type Counters = Family<[(&'static str, &'static str); 1], Counter>;

@@ -4,12 +4,12 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::catalog::Selector;
-use crate::cursor::{Cursor, Position};
-use crate::event::{Event, EventId};
-use crate::key;
+use crate::model::cursor::{Cursor, Position};
+use crate::model::event::{Event, EventId};
+use crate::model::key;
+use crate::model::selector::Selector;
+use crate::model::time::Moment;
 use crate::store::{Bounds, EventLog, Order, StoreResult};
-use crate::time::Moment;
 
 /// The most events that one page reads, and about how many bytes of them.
 const PAGE_READS: usize = 2_000;

@@ -1,21 +1,19 @@
 //! What the registry, the subscription actors and the router all hold.
 
 use std::sync::Arc;
-use std::sync::atomic::Ordering::SeqCst;
-use std::sync::atomic::{AtomicU64, AtomicUsize};
-use std::time::{Duration, Instant};
 
 use parking_lot::Mutex;
 use tokio::sync::mpsc;
 
 use crate::callback::Callbacks;
-use crate::history::Entry;
 use crate::metrics::Metrics;
+use crate::model::history::Entry;
+use crate::model::progress::Kind;
+use crate::model::settings::Settings;
+use crate::model::subscription::SubscriptionId;
+use crate::ownership::Ownership;
 use crate::reader::Reader;
-use crate::router::Settings;
 use crate::store::StateStore;
-use crate::subscription::{Kind, Partitions, SubscriptionId};
-use crate::time::millis;
 
 /// History entries that may wait to be written: some seconds at full speed.
 const JOURNAL: usize = 400_000;
@@ -26,7 +24,7 @@ pub struct Shared {
     pub state: Arc<dyn StateStore>,
     pub callbacks: Callbacks,
     pub metrics: Metrics,
-    pub tenure: Tenure,
+    pub ownership: Ownership,
     /// Actors whose row has changed though nothing was routed to them. Each is here at most once.
     pub changed: Mutex<Vec<SubscriptionId>>,
     /// Actors whose lease is over, or that have sent the `terminated` body of this generation.
@@ -46,69 +44,5 @@ impl Shared {
                 self.metrics.history_dropped.inc();
             }
         }
-    }
-}
-
-/// Until when this router may begin attempts for each partition, and how many it has in flight there.
-pub struct Tenure {
-    origin: Instant,
-    until_ms: [AtomicU64; Partitions::COUNT],
-    flying: [AtomicUsize; Partitions::COUNT],
-    /// Until when other routers wait for this one to hear of a change.
-    lease_until_ms: AtomicU64,
-}
-
-pub struct Flight<'a>(&'a AtomicUsize);
-
-impl Tenure {
-    pub fn new() -> Self {
-        Self {
-            origin: Instant::now(),
-            until_ms: std::array::from_fn(|_| 0.into()),
-            flying: std::array::from_fn(|_| 0.into()),
-            lease_until_ms: 0.into(),
-        }
-    }
-
-    /// `None` is for ever.
-    pub fn grant(&self, partitions: Partitions, until: Option<Instant>) {
-        let until_ms = until.map_or(u64::MAX, |until| millis(until.saturating_duration_since(self.origin)));
-        partitions.iter().for_each(|partition| self.until_ms[partition].store(until_ms, SeqCst));
-        self.lease_until_ms.fetch_max(until_ms, SeqCst);
-    }
-
-    pub fn has_lapsed(&self) -> bool {
-        millis(self.origin.elapsed()) >= self.lease_until_ms.load(SeqCst)
-    }
-
-    pub fn holds(&self, id: SubscriptionId) -> bool {
-        let until_ms = self.until_ms[id.partition()].load(SeqCst);
-        until_ms == u64::MAX || millis(self.origin.elapsed()) < until_ms
-    }
-
-    pub fn enter(&self, id: SubscriptionId) -> Option<Flight<'_>> {
-        // Counted first, so that `end` either sees this attempt or is seen by it.
-        let flying = &self.flying[id.partition()];
-        flying.fetch_add(1, SeqCst);
-        Some(Flight(flying)).filter(|_| self.holds(id))
-    }
-
-    /// Lets no attempt begin, waits up to `grace` for those in flight, and returns the partitions that still have some.
-    pub async fn end(&self, partitions: Partitions, grace: Duration) -> Partitions {
-        self.grant(partitions, Some(self.origin));
-        let began = Instant::now();
-        loop {
-            let busy: Partitions = partitions.iter().filter(|number| self.flying[*number].load(SeqCst) > 0).collect();
-            if busy.is_empty() || began.elapsed() >= grace {
-                return busy;
-            }
-            tokio::time::sleep(Duration::from_millis(5)).await;
-        }
-    }
-}
-
-impl Drop for Flight<'_> {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, SeqCst);
     }
 }

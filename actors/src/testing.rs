@@ -20,6 +20,6 @@ pub fn json_value() -> impl Strategy<Value = Value> {
     })
 }
 
-pub fn event_type(definition: Value) -> std::sync::Arc<crate::catalog::EventType> {
-    crate::catalog::EventType::new(serde_json::from_value(definition).unwrap()).unwrap().into()
+pub fn event_type(definition: Value) -> std::sync::Arc<crate::model::catalog::EventType> {
+    crate::model::catalog::EventType::new(serde_json::from_value(definition).unwrap()).unwrap().into()
 }

@@ -5,13 +5,13 @@ use std::sync::Arc;
 
 use actix_web::web::{Data, Json, Path, Payload, Query};
 use actix_web::{HttpRequest, HttpResponse, get, post};
-use rookery_actors::cursor::Position;
-use rookery_actors::event::{Event, EventId};
-use rookery_actors::history::{Entry, Verdict};
-use rookery_actors::json::excerpt;
+use rookery_actors::model::cursor::Position;
+use rookery_actors::model::event::{Event, EventId};
+use rookery_actors::model::history::{Entry, Verdict};
+use rookery_actors::model::json::excerpt;
+use rookery_actors::model::subscription::SubscriptionId;
 use rookery_actors::router::{Command, Reply};
 use rookery_actors::store::Order;
-use rookery_actors::subscription::SubscriptionId;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use utoipa::{IntoParams, ToSchema};
@@ -117,7 +117,7 @@ impl Delivery {
         let attempt = |entry: &Entry| {
             let answer = entry.answer?;
             let failure = answer.map_or_else(Some, |status| {
-                (entry.verdict != Verdict::Delivered).then_some(rookery_actors::callback::Failure::Status(status))
+                (entry.verdict != Verdict::Delivered).then_some(rookery_actors::model::failure::Failure::Status(status))
             });
             let (error, detail) = (failure.map(|failure| failure.reason()), failure.map(|failure| failure.to_string()));
             Some(AttemptView {
@@ -166,7 +166,7 @@ pub async fn list(
             let names = filter
                 .name()
                 .map_or_else(|| catalog.types().iter().map(|kind| kind.name.as_str()).collect(), |name| vec![name]);
-            let keys: Vec<_> = names.iter().map(|name| rookery_actors::key::of_type(workspace, name)).collect();
+            let keys: Vec<_> = names.iter().map(|name| rookery_actors::model::key::of_type(workspace, name)).collect();
             log.search(&keys, range, Order::NewestFirst, paging.limit() + 1).await?
         }
         None => range.rev().take(SCANNED as usize + 1).collect(),
@@ -276,7 +276,7 @@ pub async fn delivery(app: &App, id: SubscriptionId, event: &Event, entries: &[E
         id,
         entries,
         record.is_some_and(|record| {
-            record.status == rookery_actors::subscription::Status::Active && is_for_it(record.start)
+            record.status == rookery_actors::model::subscription::Status::Active && is_for_it(record.start)
         }),
     );
     // The history can lack a success that was dropped to make room, or lost in a crash.

@@ -2,14 +2,13 @@
 
 use std::collections::BTreeMap;
 
-use rookery_actors::catalog::{Miss, Selector};
-use rookery_actors::event::Event;
-use rookery_actors::history::Entry;
-use rookery_actors::json::{excerpt, shorten};
-use rookery_actors::limits::BODY_BYTES;
-use rookery_actors::login::Login;
+use rookery_actors::model::event::Event;
+use rookery_actors::model::history::Entry;
+use rookery_actors::model::json::{excerpt, shorten};
+use rookery_actors::model::limits::BODY_BYTES;
+use rookery_actors::model::selector::{Miss, Selector};
+use rookery_actors::model::subscription::{Status, SubscriptionId};
 use rookery_actors::router::Ended;
-use rookery_actors::subscription::{Status, SubscriptionId};
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -64,7 +63,7 @@ pub async fn explain(
     if let Some(answer) = mismatch(app, event, &record.workspace, &record.name, &record.arguments) {
         return say(answer);
     }
-    say(match (&record.status, Login::in_force(app.router.directory(), &record.login).await?) {
+    say(match (&record.status, app.router.directory().login(&record.login).await?) {
         (Status::Suspended, None) => {
             ("login_revoked", format!("It is suspended, because its login {} was revoked.", record.login))
         }

@@ -2,7 +2,7 @@
 
 use actix_web::web::{Data, Json, Path, Payload, Query};
 use actix_web::{HttpRequest, HttpResponse, delete, get, post};
-use rookery_actors::json::excerpt;
+use rookery_actors::model::json::excerpt;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 

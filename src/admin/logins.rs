@@ -4,9 +4,10 @@ use std::collections::BTreeMap;
 
 use actix_web::web::{Data, Json, Path, Payload, Query};
 use actix_web::{HttpRequest, HttpResponse, delete, get, patch, post};
-use rookery_actors::json::excerpt;
-use rookery_actors::login::{Login, is_scope};
-use rookery_actors::time::Moment;
+use rookery_actors::model::json::excerpt;
+use rookery_actors::model::login::Login;
+use rookery_actors::model::scope::is_scope;
+use rookery_actors::model::time::Moment;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::{IntoParams, ToSchema};
@@ -138,13 +139,13 @@ pub async fn list(
     let Page { data: logins, next_cursor } = paging.page(logins, |login| login.id.clone(), Some);
     let mut data = Vec::new();
     for login in logins {
-        data.extend(login.effective(directory).await?.map(LoginView::from));
+        data.extend(directory.effective(login).await?.map(LoginView::from));
     }
     Ok(Page { data, next_cursor })
 }
 
 async fn find(app: &App, operator: &Operator, id: &str) -> Result<Login, Problem> {
-    let login = Login::in_force(app.router.directory(), id).await?.filter(|login| operator.sees(&login.workspace));
+    let login = app.router.directory().login(id).await?.filter(|login| operator.sees(&login.workspace));
     login.ok_or_else(|| {
         Problem::not_found(format!("There is no login with the id {}; GET /api/logins shows the ids.", excerpt(id)))
     })

@@ -14,7 +14,7 @@ use actix_web::dev::Payload;
 use actix_web::web::{Data, ServiceConfig};
 use actix_web::{FromRequest, HttpRequest};
 use futures_util::future::LocalBoxFuture;
-use rookery_actors::json::excerpt;
+use rookery_actors::model::json::excerpt;
 use rookery_actors::store::StoreResult;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};

@@ -2,8 +2,8 @@
 
 use actix_web::get;
 use actix_web::web::{Data, Json, Query};
+use rookery_actors::model::subscription::SubscriptionId;
 use rookery_actors::router::{Command, Ended, Notice, Reply, Topic};
-use rookery_actors::subscription::SubscriptionId;
 use serde::Serialize;
 use serde_json::Value;
 use utoipa::ToSchema;

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use actix_web::web::{Data, Json, Path, Query};
 use actix_web::{HttpResponse, delete, get};
-use rookery_actors::json::excerpt;
-use rookery_actors::subscription::{Status, Subscription, tag};
-use rookery_actors::time::Moment;
+use rookery_actors::model::json::excerpt;
+use rookery_actors::model::subscription::{Status, Subscription, tag};
+use rookery_actors::model::time::Moment;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::{IntoParams, ToSchema};

@@ -18,7 +18,7 @@ use crate::http::problem::Problem;
 #[utoipa::path(tag = "system", responses((status = 200, body = Object)))]
 #[get("/api/catalog")]
 pub async fn show_catalog(app: Data<App>, _operator: Operator) -> Json<Page<Value>> {
-    let describe = |kind: &std::sync::Arc<rookery_actors::catalog::EventType>| {
+    let describe = |kind: &std::sync::Arc<rookery_actors::model::catalog::EventType>| {
         let mut descriptor = kind.descriptor.clone();
         descriptor["scope"] = kind.scope.as_str().into();
         descriptor

@@ -6,15 +6,16 @@ use actix_web::http::StatusCode;
 use actix_web::web::{Data, Payload};
 use actix_web::{HttpRequest, HttpResponse, get, post};
 use askama::Template;
-use rookery_actors::login::WEBHOOK_SCOPE;
-use rookery_actors::time::Moment;
+use rookery_actors::model::scope::WEBHOOK_SCOPE;
+use rookery_actors::model::time::Moment;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
 use super::sessions::Code;
 use super::{clients, login_of_key, metadata, scopes};
 use crate::app::App;
-use crate::http::page::{self, Form};
+use crate::http::page;
+use crate::http::page::Form;
 use crate::http::problem::Problem;
 
 const COOKIE: &str = "rookery_consent";
@@ -52,7 +53,7 @@ fn meaning(app: &App, scope: &str) -> String {
     match (scope, &names[..]) {
         (WEBHOOK_SCOPE, _) => "Have events sent to it while you are away".into(),
         (_, []) => "Use this server's tools".into(),
-        _ => format!("Read {}", rookery_actors::json::shorten(&names.join(", "), 200)),
+        _ => format!("Read {}", rookery_actors::model::json::shorten(&names.join(", "), 200)),
     }
 }
 

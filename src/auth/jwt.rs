@@ -9,10 +9,10 @@ use awc::http::Method;
 use jsonwebtoken::jwk::{Jwk, PublicKeyUse};
 use jsonwebtoken::{Algorithm, DecodingKey, Validation};
 use parking_lot::Mutex;
-use rookery_actors::callback::CallbackUrl;
-use rookery_actors::directory::Record;
-use rookery_actors::login::{Client, Login};
-use rookery_actors::time::Moment;
+use rookery_actors::model::login::{Client, Login};
+use rookery_actors::model::time::Moment;
+use rookery_actors::model::url::CallbackUrl;
+use rookery_actors::store::Record;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
@@ -168,7 +168,7 @@ fn login_from(app: &App, settings: &Jwt, claims: &Value) -> Result<Login, Proble
         .iter()
         .filter_map(Value::as_str)
         .flat_map(str::split_whitespace)
-        .filter(|scope| rookery_actors::login::is_scope(scope))
+        .filter(|scope| rookery_actors::model::scope::is_scope(scope))
         .map(String::from)
         .collect();
     if !settings.default_scopes.is_empty() && !super::scopes(app).iter().any(|ours| scopes.contains(ours)) {

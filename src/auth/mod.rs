@@ -12,7 +12,8 @@ use std::time::Duration;
 
 use actix_web::HttpRequest;
 use actix_web::web::{Data, ServiceConfig};
-use rookery_actors::login::{Login, WEBHOOK_SCOPE};
+use rookery_actors::model::login::Login;
+use rookery_actors::model::scope::WEBHOOK_SCOPE;
 
 pub use self::jwt::Revocation;
 pub use self::metadata::challenge;
@@ -62,7 +63,7 @@ pub fn scopes(app: &App) -> Vec<String> {
 pub async fn login_of_key(app: &App, key: &str) -> Result<Option<Login>, Problem> {
     let directory = app.router.directory();
     let Some(key) = Key::find(directory, KeyKind::Login, key).await? else { return Ok(None) };
-    Ok(Login::in_force(directory, &key.id).await?)
+    Ok(directory.login(&key.id).await?)
 }
 
 /// The login of a request to the endpoint at `path`, with no more scopes than its token has.

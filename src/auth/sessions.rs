@@ -2,10 +2,9 @@
 
 use std::time::Duration;
 
-use rookery_actors::directory::{Directory, Record};
-use rookery_actors::login::{Client, Login};
-use rookery_actors::store::StoreResult;
-use rookery_actors::time::Moment;
+use rookery_actors::model::login::{Client, Login};
+use rookery_actors::model::time::Moment;
+use rookery_actors::store::{Directory, Record, StoreResult};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
@@ -85,7 +84,8 @@ impl Session {
 
     /// The grant, with no more scopes than this session was given.
     async fn login(&self, directory: &Directory) -> StoreResult<Option<Login>> {
-        let login = Login::in_force(directory, &self.login)
+        let login = directory
+            .login(&self.login)
             .await?
             .filter(|login| login.created_at == self.login_created_at && !self.is_ended);
         Ok(login.map(|login| Login {
@@ -115,7 +115,7 @@ impl Session {
     /// Begins the code's session. A code that comes twice has been stolen, so that ends the session.
     pub async fn begin(app: &App, code: Code) -> StoreResult<Option<Value>> {
         let directory = app.router.directory();
-        let Some(parent) = Login::in_force(directory, &code.parent).await? else { return Ok(None) };
+        let Some(parent) = directory.login(&code.parent).await? else { return Ok(None) };
         let (id, now) = (derived_id(KeyKind::Login.prefix(), &[&parent.id, &code.client_id]), Moment::now());
         let created_at = directory.get::<Login>(&id).await?.map_or(now, |grant| grant.created_at);
         let Code { session, client_id, client, resource, scopes, .. } = code;

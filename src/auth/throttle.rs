@@ -7,7 +7,7 @@ use actix_web::HttpRequest;
 use actix_web::http::StatusCode;
 use parking_lot::Mutex;
 use rookery_actors::callback::is_public;
-use rookery_actors::time::Moment;
+use rookery_actors::model::time::Moment;
 
 use crate::app::App;
 use crate::http::problem::Problem;

@@ -5,8 +5,8 @@ use actix_web::web::{Data, Payload};
 use actix_web::{HttpRequest, HttpResponse, ResponseError, options, post};
 use base64::Engine;
 use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use rookery_actors::model::time::Moment;
 use rookery_actors::store::StoreError;
-use rookery_actors::time::Moment;
 use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 

@@ -4,12 +4,13 @@ use std::net::ToSocketAddrs;
 
 use anyhow::{Context, Result, anyhow, bail};
 use awc::http::Method;
-use rookery_actors::callback::{AddressGuard, CallbackUrl, Dialer, Line};
+use rookery_actors::callback::{AddressGuard, Dialer, Line};
+use rookery_actors::model::url::CallbackUrl;
 use serde_json::Value;
 
 use super::Common;
-use crate::config::{self, Origin};
-use crate::{secrets, tls};
+use crate::config::Origin;
+use crate::{config, secrets, tls};
 
 const ANSWER_BYTES: usize = 1 << 30;
 

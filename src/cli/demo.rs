@@ -8,15 +8,15 @@ use actix_web::{HttpRequest, HttpResponse, HttpServer};
 use anyhow::{Context, Result, ensure};
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use rookery_actors::callback::SigningSecret;
+use rookery_actors::model::secret::SigningSecret;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
 use super::client::Client;
 use super::serve::Signals;
-use crate::config::{self, Origin};
+use crate::config::Origin;
 use crate::http::header;
-use crate::{app, secrets, tls};
+use crate::{app, config, secrets, tls};
 
 /// The configuration and the sample events.
 const SCENE: &str = include_str!("../../examples/demo/config.toml");

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use awc::http::Method;
 use indicatif::{ProgressBar, ProgressStyle};
-use rookery_actors::json;
+use rookery_actors::model::json;
 use serde_json::value::RawValue;
 use serde_json::{Value, json};
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, bail, ensure};
 use awc::http::Method;
 use futures_util::StreamExt;
-use rookery_actors::json;
+use rookery_actors::model::json;
 use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 use tokio::signal::unix::{SignalKind, signal};

@@ -246,7 +246,7 @@ impl Desk {
                         .await?
                         .iter()
                         .map(|kind| cell(&kind["scope"]))
-                        .chain([rookery_actors::login::WEBHOOK_SCOPE.into()])
+                        .chain([rookery_actors::model::scope::WEBHOOK_SCOPE.into()])
                         .collect();
                 }
                 let mut pins = BTreeMap::<_, Vec<Value>>::new();
@@ -403,7 +403,7 @@ fn describe_trace(trace: &Value, text: &str) -> String {
     } else {
         table(&rows, &["subscription", "delivery", "at", "status", "duration_ms", "detail"])
     };
-    let data = json_line(rookery_actors::json::member(text, "data").unwrap_or_default());
+    let data = json_line(rookery_actors::model::json::member(text, "data").unwrap_or_default());
     format!(
         "{}\n{:13}{data}\n\n{deliveries}",
         fields(trace, &["eventId", "workspace", "name", "timestamp", "accepted_at", "status"]),

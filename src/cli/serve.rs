@@ -6,9 +6,9 @@ use anyhow::{Result, bail};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
-use crate::app::{self, Running};
-use crate::config::{self, Origin};
-use crate::secrets;
+use crate::app::Running;
+use crate::config::Origin;
+use crate::{app, config, secrets};
 
 const SIGXFSZ: i32 = 25;
 
@@ -86,7 +86,7 @@ async fn greeting(running: &Running) -> String {
     if app
         .router
         .directory()
-        .list::<rookery_actors::login::Login>(&[], "", 1)
+        .list::<rookery_actors::model::login::Login>(&[], "", 1)
         .await
         .is_ok_and(|logins| logins.is_empty())
     {

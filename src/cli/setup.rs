@@ -6,7 +6,8 @@ use std::path::Path;
 use anyhow::{Context, Result};
 
 use super::output::say;
-use crate::config::{self, Origin};
+use crate::config;
+use crate::config::Origin;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Starter {

@@ -73,7 +73,7 @@ impl Auth {
             "`issuer` and `audience` must not be empty",
         );
         mistakes.require(
-            jwt.default_scopes.iter().all(|scope| rookery_actors::login::is_scope(scope)),
+            jwt.default_scopes.iter().all(|scope| rookery_actors::model::scope::is_scope(scope)),
             "auth.jwt.default_scopes",
             "give each scope as a string of its own",
         );

@@ -1,6 +1,6 @@
 //! `[[mcp.endpoints]]`: where MCP is served, and which server stands behind it.
 
-use rookery_actors::callback::CallbackUrl;
+use rookery_actors::model::url::CallbackUrl;
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -78,7 +78,7 @@ pub fn read_all(tree: &Value, mistakes: &mut Mistakes) -> Vec<Endpoint> {
             "only a login has scopes; remove these, or login = false",
         );
         mistakes.require(
-            endpoint.upstream_scopes.iter().all(|scope| rookery_actors::login::is_scope(scope)),
+            endpoint.upstream_scopes.iter().all(|scope| rookery_actors::model::scope::is_scope(scope)),
             &at("upstream_scopes"),
             "give each scope as a string of its own",
         );

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use rookery_actors::catalog::{Catalog, Definition, EventType};
+use rookery_actors::model::catalog::{Catalog, Definition, EventType};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use serde_path_to_error::Segment;
@@ -211,7 +211,7 @@ pub fn read<T: DeserializeOwned>(mut tree: Value, prefix: &str, mistakes: &mut M
         // Dropping one item of a list would renumber the others, so the whole list goes.
         dropped.push(loop {
             let key = steps.pop()?;
-            let pointer: String = steps.iter().map(|step| rookery_actors::json::pointer_step(step)).collect();
+            let pointer: String = steps.iter().map(|step| rookery_actors::model::json::pointer_step(step)).collect();
             let parent = tree.pointer_mut(&pointer)?;
             if parent.as_object_mut().is_some_and(|table| table.remove(&key).is_some()) {
                 break key;

@@ -12,8 +12,8 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use ipnet::IpNet;
-use rookery_actors::catalog::Catalog;
-use rookery_actors::dialect::DialectSetting;
+use rookery_actors::model::catalog::Catalog;
+use rookery_actors::model::dialect::DialectSetting;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
@@ -222,8 +222,8 @@ impl Config {
 }
 
 impl Callbacks {
-    pub fn retries(&self) -> rookery_actors::subscription::RetryPolicy {
-        rookery_actors::subscription::RetryPolicy {
+    pub fn retries(&self) -> rookery_actors::model::settings::RetryPolicy {
+        rookery_actors::model::settings::RetryPolicy {
             delays: self.retry_delays.iter().map(|delay| **delay).collect(),
             pace: self.pace,
         }

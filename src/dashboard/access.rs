@@ -3,9 +3,9 @@
 use askama::Template;
 
 use super::{Outcome, Visit, done, show};
-use crate::admin::Page;
-use crate::admin::keys::{self, KeyView, NewKey};
-use crate::admin::logins::{self, LoginFilter, LoginView, NewLogin};
+use crate::admin::keys::{KeyView, NewKey};
+use crate::admin::logins::{LoginFilter, LoginView, NewLogin};
+use crate::admin::{Page, keys, logins};
 use crate::http::problem::Problem;
 use crate::keys::KeyKind;
 

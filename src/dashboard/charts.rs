@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use actix_web::web::Data;
 use parking_lot::Mutex;
-use rookery_actors::history::Verdict;
+use rookery_actors::model::history::Verdict;
 
 use crate::app::App;
 

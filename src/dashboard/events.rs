@@ -3,8 +3,8 @@
 use askama::Template;
 
 use super::{Outcome, Visit, show as render};
-use crate::admin::Page;
-use crate::admin::events::{self, EventFilter, EventView, Trace};
+use crate::admin::events::{EventFilter, EventView, Trace};
+use crate::admin::{Page, events};
 
 /// How much of a payload a page shows.
 const PAYLOAD_CHARS: usize = 100_000;
@@ -50,5 +50,5 @@ pub(super) async fn show(v: &Visit<'_>, id: &str) -> Outcome {
         event => event?,
     };
     let trace = events::trace(v.app, &v.operator, &event, Some(v.query.get("subscription"))).await?;
-    render(&One { v, trace: &trace, payload: &rookery_actors::json::shorten(&event.data, PAYLOAD_CHARS) })
+    render(&One { v, trace: &trace, payload: &rookery_actors::model::json::shorten(&event.data, PAYLOAD_CHARS) })
 }

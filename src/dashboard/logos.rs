@@ -7,7 +7,7 @@ use actix_web::http::header;
 use actix_web::web::Bytes;
 use askama::Template;
 use quick_cache::sync::Cache;
-use rookery_actors::callback::CallbackUrl;
+use rookery_actors::model::url::CallbackUrl;
 
 use super::{Outcome, Visit};
 use crate::admin::subscriptions;

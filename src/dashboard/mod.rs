@@ -17,7 +17,8 @@ use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode
 pub use self::charts::sample;
 use crate::admin::{Operator, Paging};
 use crate::app::App;
-use crate::http::page::{self, Form};
+use crate::http::page;
+use crate::http::page::Form;
 use crate::http::problem::Problem;
 use crate::keys::KeyKind;
 

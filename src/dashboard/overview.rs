@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use askama::Template;
-use rookery_actors::catalog::{Catalog, EventType};
-use rookery_actors::history::Verdict;
+use rookery_actors::model::catalog::{Catalog, EventType};
+use rookery_actors::model::history::Verdict;
 use rookery_actors::router::Topic;
 
 use super::charts::Chart;
 use super::{Outcome, Visit, show};
-use crate::admin::recent::{self, RefusalView};
+use crate::admin::recent;
+use crate::admin::recent::RefusalView;
 
 #[derive(Template)]
 #[template(path = "dashboard/overview.html")]

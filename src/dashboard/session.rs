@@ -5,13 +5,14 @@ use std::time::Duration;
 use actix_web::http::StatusCode;
 use actix_web::{HttpRequest, HttpResponse};
 use askama::Template;
-use rookery_actors::time::Moment;
+use rookery_actors::model::time::Moment;
 use serde::{Deserialize, Serialize};
 
 use super::{HOME, Outcome};
 use crate::admin::Operator;
 use crate::app::App;
-use crate::http::page::{self, Form};
+use crate::http::page;
+use crate::http::page::Form;
 use crate::http::problem::Problem;
 
 const COOKIE: &str = "rookery_session";

@@ -5,11 +5,12 @@ use rookery_actors::store::{Bounds, Order};
 
 use super::logos::initials;
 use super::{Outcome, ROWS, Visit, done, show as render};
-use crate::admin::actions::{self, Redelivery, TestEvent};
-use crate::admin::debug::{self, ActorView};
-use crate::admin::events::{self, Delivery, EventView};
-use crate::admin::recent::{self, EndedView};
-use crate::admin::subscriptions::{self, SubscriptionFilter};
+use crate::admin::actions::{Redelivery, TestEvent};
+use crate::admin::debug::ActorView;
+use crate::admin::events::{Delivery, EventView};
+use crate::admin::recent::EndedView;
+use crate::admin::subscriptions::SubscriptionFilter;
+use crate::admin::{actions, debug, events, recent, subscriptions};
 use crate::http::problem::Problem;
 
 const RECENT_EVENTS: usize = 20;
@@ -38,7 +39,7 @@ impl ActorView {
             .as_object()
             .into_iter()
             .flatten()
-            .map(|(name, value)| rookery_actors::json::shorten(&format!("{name} = {value}"), 200).into_owned())
+            .map(|(name, value)| rookery_actors::model::json::shorten(&format!("{name} = {value}"), 200).into_owned())
             .collect()
     }
 

@@ -90,7 +90,7 @@ pub fn serve(app: Data<App>, listener: TcpListener, connections: usize) -> Resul
 }
 
 async fn unrouted(request: HttpRequest) -> Result<&'static str, Problem> {
-    let path = rookery_actors::json::excerpt(request.path());
+    let path = rookery_actors::model::json::excerpt(request.path());
     Err(match request.resource_map().has_resource(request.path()) {
         true => Problem::new(
             StatusCode::METHOD_NOT_ALLOWED,

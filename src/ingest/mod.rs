@@ -7,10 +7,10 @@ use std::fmt::Write;
 
 use actix_web::web::{Data, Path, Payload, ServiceConfig};
 use actix_web::{HttpRequest, HttpResponse, post};
-use rookery_actors::event::Event;
-use rookery_actors::json::excerpt;
+use rookery_actors::model::event::Event;
+use rookery_actors::model::json::excerpt;
+use rookery_actors::model::time::Moment;
 use rookery_actors::router::Topic;
-use rookery_actors::time::Moment;
 
 use self::parse::Intake;
 pub use self::parse::timestamp;

@@ -7,11 +7,11 @@ use actix_web::http::header::HeaderMap;
 use anyhow::Context;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use rookery_actors::callback::{decode_secret, hmac};
-use rookery_actors::catalog::Catalog;
-use rookery_actors::event::{Event, EventId, Submission};
-use rookery_actors::json;
-use rookery_actors::time::Moment;
+use rookery_actors::model::catalog::Catalog;
+use rookery_actors::model::event::{Event, EventId, Submission};
+use rookery_actors::model::json;
+use rookery_actors::model::secret::{decode_secret, hmac};
+use rookery_actors::model::time::Moment;
 use subtle::ConstantTimeEq;
 
 use super::parse::{about_event, checked, id_text, timestamp, unquote};

@@ -3,9 +3,9 @@
 use actix_web::http::StatusCode;
 use actix_web::web::Data;
 use actix_web::{HttpRequest, HttpResponse};
-use rookery_actors::json;
-use rookery_actors::login::Login;
-use rookery_actors::refusal::Refusal;
+use rookery_actors::model::json;
+use rookery_actors::model::login::Login;
+use rookery_actors::model::refusal::Refusal;
 use serde_json::{Value, json};
 
 use super::rpc::{Call, Fault};

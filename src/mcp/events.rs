@@ -2,15 +2,17 @@
 
 use std::fmt::Write;
 
-use rookery_actors::callback::{Failure, SigningSecret};
-use rookery_actors::event::write_cursor;
-use rookery_actors::json::excerpt;
-use rookery_actors::login::{Login, WEBHOOK_SCOPE};
-use rookery_actors::refusal::Refusal;
+use rookery_actors::model::event::write_cursor;
+use rookery_actors::model::failure::Failure;
+use rookery_actors::model::json::excerpt;
+use rookery_actors::model::login::Login;
+use rookery_actors::model::refusal::Refusal;
+use rookery_actors::model::scope::WEBHOOK_SCOPE;
+use rookery_actors::model::secret::SigningSecret;
+use rookery_actors::model::time::millis;
 use rookery_actors::router::{Identity, SubscribeRequest, Subscribed, Topic};
 use rookery_actors::store::Order;
 use rookery_actors::subscription::Report;
-use rookery_actors::time::millis;
 use serde_json::{Value, json};
 
 use super::rpc::{CLIENT_KEY, Call};

@@ -1,7 +1,7 @@
 //! `initialize` and `server/discover`.
 
-use rookery_actors::dialect::EXTENSION;
-use rookery_actors::login::{Client, Login};
+use rookery_actors::model::dialect::EXTENSION;
+use rookery_actors::model::login::{Client, Login};
 use serde_json::{Value, json};
 
 use super::rpc::{Call, SERVER_KEY, VERSIONS};

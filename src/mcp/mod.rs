@@ -17,7 +17,7 @@ use actix_web::http::{Method, StatusCode};
 use actix_web::web::{self, Data, Payload, ServiceConfig};
 use actix_web::{HttpRequest, HttpResponse, ResponseError};
 use rookery_actors::callback::Line;
-use rookery_actors::json;
+use rookery_actors::model::json;
 use serde_json::Value;
 
 use self::dispatch::Exchange;
@@ -27,8 +27,8 @@ use self::upstream::Upstream;
 use crate::app::App;
 use crate::config::Endpoint;
 use crate::http::problem::Problem;
-use crate::http::{self, JSON, body};
-use crate::{auth, keys};
+use crate::http::{JSON, body};
+use crate::{auth, http, keys};
 
 /// The official SDKs' own limit.
 const REQUEST_BYTES: usize = 4 * 1024 * 1024;

@@ -3,10 +3,10 @@
 use std::sync::{Arc, LazyLock};
 use std::time::Duration;
 
-use rookery_actors::callback::CallbackUrl;
-use rookery_actors::catalog::EventType;
+use rookery_actors::model::catalog::EventType;
+use rookery_actors::model::refusal::Refusal;
+use rookery_actors::model::url::CallbackUrl;
 use rookery_actors::reader::Resume;
-use rookery_actors::refusal::Refusal;
 use serde_json::Value;
 
 use crate::app::App;

@@ -4,9 +4,9 @@ use actix_web::HttpRequest;
 use actix_web::http::StatusCode;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use rookery_actors::dialect::{Dialect, DialectSetting};
-use rookery_actors::json::excerpt;
-use rookery_actors::refusal::Refusal;
+use rookery_actors::model::dialect::{Dialect, DialectSetting};
+use rookery_actors::model::json::excerpt;
+use rookery_actors::model::refusal::Refusal;
 use serde_json::{Value, json};
 
 use crate::http::header;

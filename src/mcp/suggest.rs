@@ -1,8 +1,9 @@
 //! Proposes a subscription in the answer of a tool that has just made the thing to subscribe to.
 
-use rookery_actors::catalog::{EventType, Suggestion};
-use rookery_actors::json;
-use rookery_actors::login::{Login, WEBHOOK_SCOPE};
+use rookery_actors::model::catalog::{EventType, Suggestion};
+use rookery_actors::model::json;
+use rookery_actors::model::login::Login;
+use rookery_actors::model::scope::WEBHOOK_SCOPE;
 use serde_json::{Map, Value, json};
 
 use super::rpc::Call;

@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
-use rookery_actors::catalog::{Catalog, EventType, FetchTool};
-use rookery_actors::event::{Event, EventId};
-use rookery_actors::json::{excerpt, quote};
-use rookery_actors::login::Login;
-use rookery_actors::refusal::Refusal;
+use rookery_actors::model::catalog::{Catalog, EventType, FetchTool};
+use rookery_actors::model::event::{Event, EventId};
+use rookery_actors::model::json::{excerpt, quote};
+use rookery_actors::model::login::Login;
+use rookery_actors::model::refusal::Refusal;
 use serde_json::{Value, json};
 
 use super::params;

@@ -1,13 +1,14 @@
 //! Group commit: the bounded queue of appends, and the placing of a gathered batch in the log.
 
 use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
 
-use rookery_actors::cursor::{Epochs, Position};
-use rookery_actors::event::Event;
-use rookery_actors::key::Key;
+use rookery_actors::model::cursor::{Epochs, Position};
+use rookery_actors::model::event::Event;
+use rookery_actors::model::key::Key;
+use rookery_actors::model::time::Moment;
 use rookery_actors::store::{Appended, Bounds, StoreError, StoreResult};
-use rookery_actors::time::Moment;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 use tokio::sync::oneshot;
@@ -72,7 +73,10 @@ impl Batch {
     /// Places the events after `head`, but for repeats of each other and of the stored events in `known`.
     pub fn place(&mut self, known: Vec<Arc<Event>>, head: Position, epochs: &Epochs, now: Moment) -> Vec<Arc<Event>> {
         let key_of = |event: &Event| {
-            rookery_actors::key::of_id(rookery_actors::key::of_type(&event.workspace, &event.name), event.id.as_str())
+            rookery_actors::model::key::of_id(
+                rookery_actors::model::key::of_type(&event.workspace, &event.name),
+                event.id.as_str(),
+            )
         };
         let mut seen: FxHashMap<Key, SmallVec<[Arc<Event>; 1]>> = FxHashMap::default();
         known.into_iter().for_each(|event| seen.entry(key_of(&event)).or_default().push(event));

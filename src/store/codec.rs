@@ -1,10 +1,10 @@
 //! The stored forms of subscriptions, events and history.
 
 use anyhow::{Context, Result};
-use rookery_actors::cursor::Position;
-use rookery_actors::event::Event;
-use rookery_actors::history::{Entry, Verdict};
-use rookery_actors::subscription::{Subscription, SubscriptionId};
+use rookery_actors::model::cursor::Position;
+use rookery_actors::model::event::Event;
+use rookery_actors::model::history::{Entry, Verdict};
+use rookery_actors::model::subscription::{Subscription, SubscriptionId};
 
 use crate::secrets::Sealer;
 

@@ -3,13 +3,14 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use rookery_actors::catalog::Selector;
-use rookery_actors::event::EventId;
-use rookery_actors::history::{Entry, Verdict};
+use rookery_actors::model::event::EventId;
+use rookery_actors::model::history::{Entry, Verdict};
+use rookery_actors::model::progress::{Attempt, Kind, Progress};
+use rookery_actors::model::selector::Selector;
+use rookery_actors::model::subscription::{Partitions, Status, Subscription, SubscriptionId, tag};
+use rookery_actors::model::time::Moment;
 use rookery_actors::reader::Reader;
 use rookery_actors::store::*;
-use rookery_actors::subscription::{Attempt, Kind, Partitions, Progress, Status, Subscription, SubscriptionId, tag};
-use rookery_actors::time::Moment;
 use serde_json::json;
 
 use crate::testing::{NAME, event, event_type, subscription};

@@ -16,7 +16,7 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use bytesize::ByteSize;
-use rookery_actors::cursor::Position;
+use rookery_actors::model::cursor::Position;
 use rookery_actors::store::{EventLog, Order, StateStore, StoreError, StoreResult};
 
 use self::embedded::Embedded;

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use parking_lot::RwLock;
 use quick_cache::sync::Cache;
-use rookery_actors::cursor::Position;
-use rookery_actors::event::Event;
+use rookery_actors::model::cursor::Position;
+use rookery_actors::model::event::Event;
 
 #[derive(Clone)]
 struct ByWeight;

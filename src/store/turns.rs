@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use rookery_actors::time::Moment;
+use rookery_actors::model::time::Moment;
 
 const MINUTE_US: u64 = 60_000_000;
 

@@ -1,6 +1,7 @@
 //! Standing in front of an MCP server. Servers built on the official SDKs are in `tests/interop`.
 
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::SeqCst;
 
 use crate::support::hook::Post;
 use crate::support::*;

@@ -16,9 +16,11 @@ use tokio_rustls::TlsConnector;
 use tokio_util::either::Either;
 use url::{Host, Url};
 
+use super::AddressGuard;
 use super::interim::FinalAnswers;
 use super::turns::dial_in_turn;
-use super::{AddressGuard, CallbackUrl, Failure};
+use crate::model::failure::Failure;
+use crate::model::url::CallbackUrl;
 
 /// The head start that each address gets over the next (RFC 8305).
 const STAGGER: Duration = Duration::from_millis(250);

@@ -2,16 +2,13 @@
 
 mod address;
 mod dial;
-mod failure;
 mod interim;
 mod names;
 mod pool;
 mod post;
 mod ramp;
-mod secret;
 mod sockets;
 mod turns;
-mod url;
 
 use std::sync::Arc;
 use std::task::Poll;
@@ -26,14 +23,14 @@ use tokio::time::{Instant, timeout_at};
 
 pub use self::address::{AddressGuard, is_public};
 pub use self::dial::{Dialer, Line, tls_config};
-pub use self::failure::Failure;
 pub(crate) use self::post::{Head, Post};
-pub use self::secret::{SigningSecret, decode_secret, hmac};
 pub(crate) use self::sockets::{Socket, Sockets, Standing};
 pub(crate) use self::turns::attempt_in_turn;
-pub use self::url::CallbackUrl;
-use crate::subscription::SubscriptionId;
-use crate::time::Moment;
+use crate::model::failure::{self, Failure};
+use crate::model::secret::SigningSecret;
+use crate::model::subscription::SubscriptionId;
+use crate::model::time::Moment;
+use crate::model::url::CallbackUrl;
 
 /// How much of an answer is read. A longer one costs its connection.
 const ANSWER_BYTES: usize = 8 * 1024;

@@ -10,12 +10,12 @@ use bytes::Bytes;
 use futures_util::Stream;
 use tokio::sync::OwnedSemaphorePermit;
 
-use super::SigningSecret;
-use crate::cursor::{Cursor, Position};
-use crate::event::Event;
+use crate::model::cursor::{Cursor, Position};
+use crate::model::event::Event;
+use crate::model::secret::SigningSecret;
+use crate::model::subscription::SubscriptionId;
+use crate::model::time::Moment;
 use crate::store::{EventLog, StoreError, StoreResult};
-use crate::subscription::SubscriptionId;
-use crate::time::Moment;
 
 /// The most of a body that an attempt holds without a share of the budget for bodies.
 const PIECE: usize = 32 * 1024;

@@ -7,10 +7,11 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::mpsc;
 
 use super::{Ask, Collect, Collection, Registry};
-use crate::cursor::Position;
+use crate::model::cursor::Position;
+use crate::model::progress::Kind;
+use crate::model::subscription::{Partitions, SubscriptionId};
 use crate::shared::Shared;
 use crate::store::{Checkpoint, Row, StoreError, StoreResult};
-use crate::subscription::{Kind, Partitions, SubscriptionId};
 
 const RETRIES_PER_SLICE: usize = 10_000;
 

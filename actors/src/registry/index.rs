@@ -5,9 +5,9 @@ use std::collections::hash_map::Entry;
 use rustc_hash::{FxHashMap, FxHashSet};
 use smallvec::SmallVec;
 
-use crate::catalog::Selector;
-use crate::event::Event;
-use crate::key::Key;
+use crate::model::event::Event;
+use crate::model::key::Key;
+use crate::model::selector::Selector;
 
 /// Where the owner of a selector is kept.
 pub type Slot = u32;
@@ -87,8 +87,8 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::catalog::{Catalog, EventType};
-    use crate::event::Submission;
+    use crate::model::catalog::{Catalog, EventType};
+    use crate::model::event::Submission;
     use crate::testing::{event_type, seeded};
 
     fn arguments() -> impl Strategy<Value = Value> {

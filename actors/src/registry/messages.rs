@@ -9,11 +9,12 @@ use tokio::sync::{Notify, OwnedSemaphorePermit, mpsc, oneshot};
 
 use super::Registry;
 use super::index::Slot;
-use crate::catalog::Selector;
-use crate::cursor::Position;
-use crate::event::Event;
+use crate::model::cursor::Position;
+use crate::model::event::Event;
+use crate::model::selector::Selector;
+use crate::model::subscription::{Partitions, SubscriptionId};
 use crate::store::Row;
-use crate::subscription::{Died, Launch, Live, Mail, Partitions, SubscriptionId};
+use crate::subscription::{Died, Launch, Live, Mail};
 
 /// Routes a stretch of the log, or a first part of it, and answers how far routing has come.
 #[derive(Message)]

@@ -22,11 +22,12 @@ use tokio_util::sync::{CancellationToken, DropGuard};
 use self::index::{Index, Keys, Slot};
 pub use self::messages::*;
 use self::parked::Parked;
-use crate::catalog::Selector;
-use crate::cursor::Position;
-use crate::event::Event;
+use crate::model::cursor::Position;
+use crate::model::event::Event;
+use crate::model::selector::Selector;
+use crate::model::subscription::{Partitions, SubscriptionId};
 use crate::shared::Shared;
-use crate::subscription::{Died, Launch, Live, Mail, Partitions, SubscriptionActor, SubscriptionId};
+use crate::subscription::{Died, Launch, Live, Mail, SubscriptionActor};
 
 /// Routed batches that may be in mailboxes, and the most events and matches in each. Together they bound the mail.
 const BATCHES: usize = 4;

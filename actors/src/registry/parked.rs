@@ -5,8 +5,8 @@
 use rustc_hash::FxHashMap;
 
 use super::index::{Index, Slot};
-use crate::cursor::Position;
-use crate::event::Event;
+use crate::model::cursor::Position;
+use crate::model::event::Event;
 
 /// Counts are exact up to this many filter checks in a round, which take up to 3 ms since their data is cold. From there
 /// on, the share of events that are looked at halves with every `HALVING_CHECKS`, so that no number of stuck
@@ -75,8 +75,8 @@ mod tests {
     use serde_json::json;
 
     use super::*;
-    use crate::catalog::Selector;
-    use crate::event::Submission;
+    use crate::model::event::Submission;
+    use crate::model::selector::Selector;
     use crate::testing::event_type;
 
     /// Parks subscriptions, of which the even ones match, and returns the checks made and the counts of the first two.

@@ -5,10 +5,11 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
 use super::{Ended, Notice, Router};
-use crate::cursor::Position;
+use crate::model::cursor::Position;
+use crate::model::subscription::SubscriptionId;
 use crate::registry::Matching;
 use crate::store::{StoreError, StoreResult};
-use crate::subscription::{Mail, Report, SubscriptionId};
+use crate::subscription::{Mail, Report};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Command {
@@ -115,7 +116,7 @@ impl Router {
     /// Has the subscription's owner carry out a command.
     pub async fn ask(&self, id: SubscriptionId, command: Command) -> StoreResult<Reply> {
         let Some(peers) = &self.0.peers else { return self.execute(&command).await };
-        match if self.0.shared.tenure.holds(id) { self.execute(&command).await? } else { Reply::NotHere } {
+        match if self.0.shared.ownership.holds(id) { self.execute(&command).await? } else { Reply::NotHere } {
             Reply::NotHere => peers.ask_owner(id, &command).await,
             reply => Ok(reply),
         }
@@ -143,7 +144,7 @@ impl Router {
     }
 
     fn absent(&self, id: SubscriptionId) -> Reply {
-        if self.0.shared.tenure.holds(id) { Reply::Nothing } else { Reply::NotHere }
+        if self.0.shared.ownership.holds(id) { Reply::Nothing } else { Reply::NotHere }
     }
 
     async fn mail<T>(&self, id: SubscriptionId, mail: impl FnOnce(oneshot::Sender<T>) -> Mail) -> Option<(T, u32)> {

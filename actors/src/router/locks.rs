@@ -6,7 +6,7 @@ use parking_lot::Mutex;
 use rustc_hash::FxHashMap;
 use tokio::sync::OwnedMutexGuard;
 
-use crate::subscription::SubscriptionId;
+use crate::model::subscription::SubscriptionId;
 
 /// A lock with the number of its holders and waiters.
 type Counted = (Arc<tokio::sync::Mutex<()>>, usize);

@@ -14,7 +14,8 @@ use std::time::{Duration, Instant};
 
 use actix::{Addr, Arbiter};
 use arc_swap::ArcSwap;
-use futures_util::{StreamExt, TryStreamExt, stream::iter};
+use futures_util::stream::iter;
+use futures_util::{StreamExt, TryStreamExt};
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{mpsc, watch};
@@ -27,39 +28,23 @@ pub use self::owner::Ended;
 pub use self::stream::{Frame, Seat, Stream, StreamInfo};
 pub use self::subscribe::{Identity, SubscribeRequest, Subscribed};
 use crate::callback::{Callbacks, Dialer};
-use crate::catalog::{Catalog, Layout};
-use crate::cursor::Position;
-use crate::dialect::DialectSetting;
-use crate::directory::{Directory, Record};
-use crate::event::{Event, EventId};
-use crate::login::Login;
 use crate::metrics::Metrics;
+use crate::model::catalog::{Catalog, Layout};
+use crate::model::cursor::Position;
+use crate::model::event::{Event, EventId};
+use crate::model::login::Login;
+use crate::model::settings::Settings;
+use crate::model::subscription::{Partitions, tag};
+use crate::ownership::Ownership;
 use crate::reader::Reader;
 use crate::registry::checkpoint::Checkpointer;
 use crate::registry::{Actors, Registry, Whereabouts};
-use crate::shared::{Shared, Tenure};
-use crate::store::{EventLog, StateStore, StoreError, StoreResult};
-use crate::subscription::{Partitions, RetryPolicy, tag};
+use crate::shared::Shared;
+use crate::store::{Directory, EventLog, Record, StateStore, StoreError, StoreResult};
 
 /// Changes to subscriptions that are under way at once when many are due, so that they share writes.
 const CHANGES_AT_ONCE: usize = 256;
 const INSISTED_CHANGES: usize = 10_000;
-
-#[derive(Clone, Debug)]
-pub struct Settings {
-    pub dialect: DialectSetting,
-    pub retention: Duration,
-    pub shortest_lease: Duration,
-    pub longest_lease: Duration,
-    pub verify_timeout: Duration,
-    pub timeout: Duration,
-    pub retries: RetryPolicy,
-    pub old_secret_signs_for: Duration,
-    pub subscriptions_per_organization: u64,
-    pub verifications_per_minute: u64,
-    pub streams_per_login: u64,
-    pub sockets: usize,
-}
 
 pub struct Parts {
     pub settings: Settings,
@@ -135,14 +120,14 @@ impl Router {
         let arbiters: Vec<_> = (0..cores).map(|_| Arbiter::new().handle()).collect();
         let (over, overs) = mpsc::unbounded_channel();
         let callbacks = Callbacks::new(dialer, settings.sockets, cores);
-        let (reader, tenure) = (Reader { log }, Tenure::new());
+        let (reader, ownership) = (Reader { log }, Ownership::new());
         let shared = Arc::new(Shared {
             settings,
             reader,
             state,
             callbacks,
             metrics,
-            tenure,
+            ownership,
             changed: Mutex::default(),
             over,
             journal: Mutex::default(),
@@ -303,7 +288,7 @@ impl Router {
             let _reloading = router.0.reloading.lock().await;
             let old = router.catalog();
             let new = with_layouts(router.directory(), catalog.unwrap_or_else(|| Catalog::clone(&old))).await?;
-            let is_kept = |kind: &Arc<crate::catalog::EventType>| {
+            let is_kept = |kind: &Arc<crate::model::catalog::EventType>| {
                 new.get(&kind.name).is_ok_and(|now| now.definition == kind.definition && now.layouts == kind.layouts)
             };
             router.0.selecting.store(new.clone());
@@ -329,10 +314,10 @@ impl Router {
 
     /// Lets this router begin attempts for `partitions` until then, or with `None` for ever.
     pub fn grant(&self, partitions: Partitions, until: Option<Instant>) {
-        if self.0.shared.tenure.has_lapsed() {
+        if self.0.shared.ownership.has_lapsed() {
             self.0.streams.recheck(None);
         }
-        self.0.shared.tenure.grant(partitions, until);
+        self.0.shared.ownership.grant(partitions, until);
     }
 }
 

@@ -6,8 +6,8 @@ use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
 use super::Router;
-use crate::json::shorten;
-use crate::time::Moment;
+use crate::model::json::shorten;
+use crate::model::time::Moment;
 
 const PER_TOPIC: usize = 200;
 

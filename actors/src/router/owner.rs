@@ -7,20 +7,23 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures_util::{StreamExt, TryStreamExt, stream::iter};
+use futures_util::stream::iter;
+use futures_util::{StreamExt, TryStreamExt};
 use serde::{Deserialize, Serialize};
 use serde_json::json;
 use tokio::sync::oneshot;
 
 use super::{CHANGES_AT_ONCE, Reply, Router};
-use crate::catalog::{Catalog, Selector};
-use crate::cursor::Position;
-use crate::login::Login;
-use crate::refusal::Refusal;
+use crate::model::catalog::Catalog;
+use crate::model::cursor::Position;
+use crate::model::login::Login;
+use crate::model::refusal::Refusal;
+use crate::model::selector::Selector;
+use crate::model::subscription::{Partitions, Status, Subscription, SubscriptionId};
+use crate::model::time::Moment;
 use crate::registry::{Adopt, Apply, Release, Revisions};
 use crate::store::{Saved, StoreError, StoreResult, SubscriptionWrite, Written};
-use crate::subscription::{Launch, Live, Partitions, Status, Subscription, SubscriptionId};
-use crate::time::Moment;
+use crate::subscription::{Launch, Live};
 
 /// How many ended subscriptions each router remembers.
 const ENDED: usize = 5_000;
@@ -83,7 +86,7 @@ impl Router {
     /// `finished` is a generation that has sent its `terminated` body.
     pub(super) async fn refresh_here(&self, id: SubscriptionId, finished: Option<u64>) -> StoreResult<Reply> {
         let _refreshing = self.0.refreshing.lock(id).await;
-        if !self.0.shared.tenure.holds(id) {
+        if !self.0.shared.ownership.holds(id) {
             return Ok(Reply::NotHere);
         }
         let live = self.settle(id, finished).await?;
@@ -98,7 +101,7 @@ impl Router {
     /// Rewrites the stored record until it is as it should be, and returns what is to run.
     async fn settle(&self, id: SubscriptionId, finished: Option<u64>) -> StoreResult<Option<Arc<Live>>> {
         while let Some(record) = self.state().subscription(id).await? {
-            let login = Login::in_force(self.directory(), &record.login).await?;
+            let login = self.directory().login(&record.login).await?;
             let judgement = if finished == Some(record.generation) {
                 Judgement::Remove(None)
             } else {
@@ -216,7 +219,7 @@ impl Router {
         known: &'a mut HashMap<Box<str>, Option<Login>>,
     ) -> StoreResult<Option<&'a Login>> {
         if !known.contains_key(&record.login) {
-            known.insert(record.login.clone(), Login::in_force(self.directory(), &record.login).await?);
+            known.insert(record.login.clone(), self.directory().login(&record.login).await?);
         }
         Ok(known[&record.login].as_ref())
     }
@@ -224,14 +227,14 @@ impl Router {
     /// Begins no more attempts for `partitions`, waits up to `grace` for those in flight, and checkpoints.
     /// Returns the partitions that still had some in flight.
     pub async fn wind_down(&self, partitions: Partitions, grace: Duration) -> StoreResult<Partitions> {
-        let busy = self.0.shared.tenure.end(partitions, grace).await;
+        let busy = self.0.shared.ownership.end(partitions, grace).await;
         let _ = self.write_history().await;
         self.checkpoint().await.map(|()| busy)
     }
 
     /// Stops the actors of partitions that are no longer this router's.
     pub async fn release(&self, partitions: Partitions) -> StoreResult<()> {
-        self.0.shared.tenure.end(partitions, Duration::ZERO).await;
+        self.0.shared.ownership.end(partitions, Duration::ZERO).await;
         let mut checkpointer = self.0.checkpointer.lock().await;
         checkpointer.release(partitions);
         self.0.registry.send(Release(partitions)).await.map_err(StoreError::failed)

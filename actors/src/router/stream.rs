@@ -4,7 +4,8 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::time::Duration;
 
 use parking_lot::Mutex;
@@ -13,15 +14,15 @@ use tokio::time::Instant;
 
 use super::owner::reselect;
 use super::{Command, Reply, Router};
-use crate::catalog::Selector;
-use crate::cursor::{Cursor, Position};
-use crate::event::Event;
-use crate::login::Login;
+use crate::model::cursor::{Cursor, Position};
+use crate::model::event::Event;
+use crate::model::login::Login;
+use crate::model::refusal::Refusal;
+use crate::model::selector::Selector;
+use crate::model::time::Moment;
 use crate::reader::Resume;
-use crate::refusal::Refusal;
 use crate::registry::{Watch, Watching};
 use crate::store::{Order, StoreError};
-use crate::time::Moment;
 
 /// What one read hands to the connection.
 const BATCH_EVENTS: usize = 128;
@@ -74,7 +75,7 @@ impl Seat {
     pub async fn revoked(&self) {
         loop {
             self.info.wake.notified().await;
-            if let Ok(None) = Login::in_force(self.router.directory(), &self.info.login).await {
+            if let Ok(None) = self.router.directory().login(&self.info.login).await {
                 return;
             }
         }
@@ -231,7 +232,7 @@ impl Stream {
             }
             let head = router.reader().log.watch().borrow().head;
             // A router whose lease has lapsed is not told of revocations.
-            if info.must_recheck.swap(false, SeqCst) || router.0.shared.tenure.has_lapsed() {
+            if info.must_recheck.swap(false, SeqCst) || router.0.shared.ownership.has_lapsed() {
                 Box::pin(self.recheck()).await?;
                 if router.reader().log.watch().borrow().head > head {
                     info.wake.notify_one();
@@ -277,7 +278,7 @@ impl Stream {
 
     async fn recheck(&mut self) -> Result<(), Refusal> {
         let Seat { router, info } = &self.seat;
-        let login = Login::in_force(router.directory(), &info.login).await?;
+        let login = router.directory().login(&info.login).await?;
         self.selector =
             reselect(&router.0.selecting.load(), login.as_ref(), &self.selector.kind.name, &info.arguments)?;
         let (slot, watching) = oneshot::channel();

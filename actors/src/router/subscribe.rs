@@ -7,18 +7,19 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{Router, detached};
-use crate::callback::{CallbackUrl, SigningSecret};
-use crate::catalog::Selector;
-use crate::cursor::Cursor;
-use crate::dialect::Dialect;
-use crate::directory::Record;
-use crate::json;
-use crate::login::{Client, Login};
+use crate::model::cursor::Cursor;
+use crate::model::dialect::Dialect;
+use crate::model::json;
+use crate::model::login::{Client, Login};
+use crate::model::refusal::Refusal;
+use crate::model::secret::SigningSecret;
+use crate::model::selector::Selector;
+use crate::model::subscription::{Status, Subscription, SubscriptionId, tag};
+use crate::model::time::Moment;
+use crate::model::url::CallbackUrl;
 use crate::reader::Resume;
-use crate::refusal::Refusal;
-use crate::store::{StoreResult, SubscriptionWrite, Written};
-use crate::subscription::{Report, Status, Subscription, SubscriptionId, tag};
-use crate::time::Moment;
+use crate::store::{Record, StoreResult, SubscriptionWrite, Written};
+use crate::subscription::Report;
 
 /// With its login, this is all that tells one subscription from another.
 pub struct Identity {
@@ -205,7 +206,7 @@ impl Router {
             .await
             .map_err(Refusal::Callback)?;
         // The callback may have taken seconds, in which the login could have been revoked.
-        Login::in_force(self.directory(), &login.id).await?.ok_or(Refusal::Revoked)?.view(&selector.kind)?;
+        self.directory().login(&login.id).await?.ok_or(Refusal::Revoked)?.view(&selector.kind)?;
         if doubt.is_some() {
             self.directory()
                 .update(&callback, |stored: Option<Doubt>| stored.filter(|stored| Some(stored) != doubt.as_ref()))

@@ -7,10 +7,10 @@ use tokio::sync::mpsc;
 use tokio::time::MissedTickBehavior;
 
 use super::{CHANGES_AT_ONCE, Command, Router};
+use crate::model::subscription::SubscriptionId;
+use crate::model::time::Moment;
 use crate::registry::ClockStepped;
 use crate::store::StoreResult;
-use crate::subscription::SubscriptionId;
-use crate::time::Moment;
 use crate::trouble::Trouble;
 
 /// A crash repeats at most the deliveries of this time, and of one write.

@@ -4,7 +4,8 @@ use std::cell::RefCell;
 use std::pin::Pin;
 use std::rc::Rc;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::Relaxed;
 use std::task::{Context as Task, Poll};
 use std::time::Duration;
 
@@ -19,13 +20,14 @@ use tokio::time::{Instant, Sleep};
 use super::attempt::{self, Done, Sender};
 use super::machine::{Machine, Report};
 use super::step::Step;
-use super::{Progress, Status, Subscription, SubscriptionId};
-use crate::catalog::Selector;
-use crate::cursor::Position;
-use crate::history::Verdict;
+use crate::model::cursor::Position;
+use crate::model::history::Verdict;
+use crate::model::progress::Progress;
+use crate::model::selector::Selector;
+use crate::model::subscription::{Status, Subscription, SubscriptionId};
+use crate::model::time::Moment;
 use crate::shared::Shared;
 use crate::store::Row;
-use crate::time::Moment;
 
 /// Far beyond any lease that needs precision, and within what a timer takes.
 const LONGEST_SLEEP: Duration = Duration::from_secs(30 * 24 * 3600);
@@ -291,7 +293,7 @@ impl Handler<Mail> for SubscriptionActor {
             Mail::Stop(_stopped) => {
                 (self.guard, self.work) = (None, None);
                 let Report { in_flight, waiting, retrying, .. } = self.machine.report(0);
-                if self.sender.shared.tenure.holds(self.id()) && self.sender.live.borrow().selector.is_some() {
+                if self.sender.shared.ownership.holds(self.id()) && self.sender.live.borrow().selector.is_some() {
                     self.sender.shared.metrics.count(Verdict::Dropped, waiting + (in_flight + retrying) as u64);
                 }
                 context.stop();

@@ -9,14 +9,17 @@ use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 use super::actor::Live;
 use super::step::{Found, Order, Outcome};
-use super::{Attempt, Kind, Status};
-use crate::callback::{Failure, Head, Socket, attempt_in_turn};
-use crate::cursor::{Cursor, Position};
-use crate::event::Event;
-use crate::history::{Entry, Verdict};
+use crate::callback::{Head, Socket, attempt_in_turn};
+use crate::model::cursor::{Cursor, Position};
+use crate::model::event::Event;
+use crate::model::failure::Failure;
+use crate::model::history::{Entry, Verdict};
+use crate::model::progress::{Attempt, Kind};
+use crate::model::subscription::Status;
+use crate::model::time::{Moment, millis};
 use crate::shared::Shared;
-use crate::store::{self, StoreError};
-use crate::time::{Moment, millis};
+use crate::store;
+use crate::store::StoreError;
 
 /// What an actor's attempts share. They read the record when they send, so a changed secret or lease counts at once.
 pub struct Sender {
@@ -82,11 +85,11 @@ pub async fn send(sender: Rc<Sender>, order: Order, socket: Option<Socket>) -> D
 
 impl Sender {
     async fn send(&self, order: Order) -> Result<(Outcome, Entry), Unsent> {
-        let (Shared { callbacks, settings, tenure, metrics, reader, .. }, attempt) = (&*self.shared, order.attempt);
+        let (Shared { callbacks, settings, ownership, metrics, reader, .. }, attempt) = (&*self.shared, order.attempt);
         let message = self.load(order).await?;
         let (live, now) = (self.live.borrow().clone(), Moment::now());
         let record = &live.record;
-        let _flight = tenure.enter(record.id).filter(|_| now < record.lease_end).ok_or(Unsent::Postponed)?;
+        let _flight = ownership.enter(record.id).filter(|_| now < record.lease_end).ok_or(Unsent::Postponed)?;
         let id = match &message {
             Message::Event(event, _) if settings.dialect.sends_event_id(record.dialect, &record.url) => {
                 event.id.to_string()

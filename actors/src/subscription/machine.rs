@@ -5,12 +5,15 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
-use super::progress::{Attempt, Extra, Kind, Progress, Retries};
+use super::retries::Retries;
 use super::step::{Found, Order, Outcome, Step};
-use crate::callback::{Failure, Standing};
-use crate::cursor::Position;
-use crate::limits::RETRIES;
-use crate::time::Moment;
+use crate::callback::Standing;
+use crate::model::cursor::Position;
+use crate::model::failure::Failure;
+use crate::model::limits::RETRIES;
+use crate::model::progress::{Attempt, Extra, Kind, Progress};
+use crate::model::settings::RetryPolicy;
+use crate::model::time::Moment;
 
 /// Positions kept in memory. Beyond them the subscription is behind, and reads from the log.
 const QUEUE: usize = 256;
@@ -28,19 +31,6 @@ const VOUCHES_FOR: Duration = Duration::from_millis(250);
 const ASK_AGAIN: (Duration, Duration) = (Duration::from_millis(10), Duration::from_secs(5));
 /// The wait after a fault that is not the callback's.
 const REST: Duration = Duration::from_millis(500);
-
-#[derive(Clone, Debug)]
-pub struct RetryPolicy {
-    pub delays: Vec<Duration>,
-    /// The time between attempts while a callback is down.
-    pub pace: Duration,
-}
-
-impl RetryPolicy {
-    pub fn span(&self) -> Duration {
-        self.delays.iter().fold(Duration::ZERO, |sum, delay| sum.saturating_add(*delay))
-    }
-}
 
 /// The state of delivery, for renewals and operators.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -1,120 +1,12 @@
-//! A webhook subscription: its stored record, its decisions, and the actor that carries them out.
+//! The subscription actor: the machine that decides what to send, and the driver that sends it.
 
 mod actor;
 mod attempt;
-mod id;
 mod machine;
-mod progress;
+mod retries;
 #[cfg(test)]
 mod simulation;
 mod step;
 
-use std::sync::Arc;
-
-use serde::{Deserialize, Serialize};
-
 pub(crate) use self::actor::{Died, Launch, Live, Mail, SubscriptionActor};
-pub use self::id::{Partitions, SubscriptionId};
-pub use self::machine::{Report, RetryPolicy};
-pub use self::progress::{Attempt, Kind, Progress};
-use crate::callback::{CallbackUrl, SigningSecret};
-use crate::cursor::Position;
-use crate::dialect::Dialect;
-use crate::login::Client;
-use crate::time::Moment;
-
-/// The order of these fields is part of the storage format.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Subscription {
-    pub id: SubscriptionId,
-    /// Drawn anew whenever delivery starts afresh. Progress and results of another generation are ignored.
-    pub generation: u64,
-    /// Drawn anew at every write.
-    pub revision: u64,
-    pub login: Box<str>,
-    pub workspace: Box<str>,
-    pub organization: Box<str>,
-    pub client: Option<Box<Client>>,
-    pub name: Box<str>,
-    /// Canonical JSON.
-    pub arguments: Box<str>,
-    pub url: CallbackUrl,
-    pub dialect: Dialect,
-    pub secret: SigningSecret,
-    /// The secret before this one, and until when it signs too.
-    pub old_secret: Option<(SigningSecret, Moment)>,
-    pub created_at: Moment,
-    pub lease_end: Moment,
-    /// It takes only events after this position.
-    pub start: Position,
-    pub status: Status,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub enum Status {
-    Active,
-    Suspended,
-    /// It has ended, and stays only until this `terminated` body is sent.
-    Terminating(Box<str>),
-}
-
-/// The labels by which subscriptions are listed.
-pub mod tag {
-    pub fn workspace(workspace: &str) -> String {
-        format!("workspace:{workspace}")
-    }
-
-    pub fn login(login: &str) -> String {
-        format!("login:{login}")
-    }
-
-    pub fn name(name: &str) -> String {
-        format!("name:{name}")
-    }
-
-    pub fn callback(login: &str, url: &super::CallbackUrl) -> String {
-        format!("callback:{}", hex::encode(super::SubscriptionId::derive(login, url, "", "").0))
-    }
-}
-
-impl Subscription {
-    pub fn tags(&self) -> [String; 4] {
-        [
-            tag::workspace(&self.workspace),
-            tag::login(&self.login),
-            tag::name(&self.name),
-            tag::callback(&self.login, &self.url),
-        ]
-    }
-
-    pub fn takes_room(&self) -> bool {
-        !matches!(self.status, Status::Terminating(_))
-    }
-
-    /// Whether it exists, as far as clients and operators are concerned.
-    pub fn is_live(&self, now: Moment) -> bool {
-        self.takes_room() && now < self.lease_end
-    }
-
-    /// The secrets that sign at `now`, newest first, each with its end.
-    pub fn secrets(&self, now: Moment) -> impl Iterator<Item = (&SigningSecret, Option<Moment>)> {
-        let old = self.old_secret.as_ref().filter(|(_, end)| now < *end).map(|(secret, end)| (secret, Some(*end)));
-        [(&self.secret, None)].into_iter().chain(old)
-    }
-
-    /// What a new generation has unsettled before its first checkpoint.
-    pub fn first_progress(&self) -> Option<Progress> {
-        match self.status {
-            Status::Active => Some(Progress { waiting_from: Some(self.start), ..Progress::default() }),
-            Status::Suspended => None,
-            Status::Terminating(_) => {
-                Some(Progress { retries: vec![Attempt::first(Kind::Terminated, 0)], ..Progress::default() })
-            }
-        }
-    }
-
-    /// This subscription in a new generation, which forgets all that was pending.
-    pub(crate) fn restarted(&self, status: Status, start: Position) -> Arc<Self> {
-        Arc::new(Self { generation: rand::random(), revision: rand::random(), status, start, ..self.clone() })
-    }
-}
+pub use self::machine::Report;

@@ -8,13 +8,15 @@ use rand::{RngExt, SeedableRng};
 
 use super::machine::Machine;
 use super::step::{Found, Order, Outcome, Step};
-use super::{Kind, Partitions, Progress, RetryPolicy, SubscriptionId};
-use crate::callback::Failure;
-use crate::cursor::Position;
+use crate::model::cursor::Position;
+use crate::model::failure::Failure;
+use crate::model::progress::{Kind, Progress};
+use crate::model::settings::RetryPolicy;
+use crate::model::subscription::{Partitions, SubscriptionId};
+use crate::model::time::Moment;
 use crate::registry::Collection;
 use crate::registry::checkpoint::Ledger;
 use crate::store::Row;
-use crate::time::Moment;
 
 const SUBSCRIPTIONS: usize = 3;
 

@@ -2,10 +2,11 @@
 
 use std::time::Duration;
 
-use super::progress::Attempt;
-use crate::callback::{Failure, Standing};
-use crate::cursor::Position;
-use crate::time::Moment;
+use crate::callback::Standing;
+use crate::model::cursor::Position;
+use crate::model::failure::Failure;
+use crate::model::progress::Attempt;
+use crate::model::time::Moment;
 
 /// What the machine wants done.
 #[derive(Clone, Copy, Debug, PartialEq)]

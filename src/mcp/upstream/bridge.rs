@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use actix_web::http::Method;
-use rookery_actors::json;
+use rookery_actors::model::json;
 use serde_json::{Value, json};
 
 use super::{Caller, Link, Reply, SESSION_HEADER, own_request, patiently};

@@ -14,10 +14,11 @@ use futures_util::StreamExt;
 use futures_util::stream::LocalBoxStream;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use quick_cache::sync::Cache;
-use rookery_actors::callback::{CallbackUrl, Line};
-use rookery_actors::json;
-use rookery_actors::login::Login;
-use rookery_actors::refusal::Refusal;
+use rookery_actors::callback::Line;
+use rookery_actors::model::json;
+use rookery_actors::model::login::Login;
+use rookery_actors::model::refusal::Refusal;
+use rookery_actors::model::url::CallbackUrl;
 use serde_json::{Map, Value, json};
 
 use self::bridge::Session;
@@ -26,7 +27,8 @@ use super::handshake::server_info;
 use super::rpc::{CAPABILITIES_KEY, CLIENT_KEY, Call, Fault, STATELESS, VERSION_KEY};
 use crate::app::App;
 use crate::config::{ANY_WORKSPACE, Endpoint, secret_from};
-use crate::http::{self, JSON};
+use crate::http;
+use crate::http::JSON;
 
 pub const SESSION_HEADER: HeaderName = HeaderName::from_static("mcp-session-id");
 /// How long what was learnt of the upstream is believed.

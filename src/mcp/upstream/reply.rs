@@ -5,7 +5,7 @@ use actix_web::http::{StatusCode, header};
 use futures_util::future::LocalBoxFuture;
 use futures_util::stream::{self, LocalBoxStream};
 use futures_util::{StreamExt, TryStreamExt};
-use rookery_actors::json;
+use rookery_actors::model::json;
 use serde_json::Value;
 
 use super::bridge::Pending;

@@ -5,8 +5,8 @@ use std::path::Path;
 
 use anyhow::Result;
 use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
-use rookery_actors::cursor::Position;
-use rookery_actors::history::Entry;
+use rookery_actors::model::cursor::Position;
+use rookery_actors::model::history::Entry;
 
 use super::reopening::{Reopening, open_expendable};
 use crate::store::codec::{HistoryPage, pack_history};

@@ -7,10 +7,10 @@ use std::sync::Arc;
 use anyhow::Result;
 use async_trait::async_trait;
 use parking_lot::Mutex;
-use rookery_actors::cursor::{Epochs, Position};
-use rookery_actors::event::Event;
-use rookery_actors::history::Entry;
-use rookery_actors::key::Key;
+use rookery_actors::model::cursor::{Epochs, Position};
+use rookery_actors::model::event::Event;
+use rookery_actors::model::history::Entry;
+use rookery_actors::model::key::Key;
 use rookery_actors::store::{Appended, Bounds, EventLog, Order, StoreError, StoreResult};
 use tokio::sync::{oneshot, watch};
 

@@ -24,7 +24,8 @@ pub use self::log::EmbeddedLog;
 pub use self::state::EmbeddedState;
 use super::sync_folder;
 use crate::config::Storage;
-use crate::secrets::{self, Sealer};
+use crate::secrets;
+use crate::secrets::Sealer;
 
 /// Present in a backup until it is whole.
 const UNFINISHED: &str = "unfinished-backup";

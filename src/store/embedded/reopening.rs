@@ -35,7 +35,8 @@ impl<T> Reopening<T> {
 
 /// Opens a file whose contents can be done without, and starts it afresh if it is damaged.
 pub fn open_expendable(path: &std::path::Path, cache: usize) -> Result<redb::Database> {
-    use redb::{DatabaseError::Storage, StorageError};
+    use redb::DatabaseError::Storage;
+    use redb::StorageError;
     let open = || redb::Builder::new().set_cache_size(cache).create(path);
     match open() {
         Err(Storage(error))

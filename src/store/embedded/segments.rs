@@ -8,13 +8,14 @@ use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, AtomicU64, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use anyhow::{Context, Result, bail};
 use parking_lot::RwLock;
 use redb::{Builder, Database, DatabaseError, ReadOnlyDatabase, ReadableDatabase, ReadableTable, TableDefinition};
-use rookery_actors::cursor::{Epochs, Position};
-use rookery_actors::event::Event;
+use rookery_actors::model::cursor::{Epochs, Position};
+use rookery_actors::model::event::Event;
 
 use super::reopening::Reopening;
 use crate::store::{FORMAT, codec, require_format, sync_folder};

@@ -8,12 +8,12 @@ use std::time::Duration;
 use anyhow::Result;
 use async_trait::async_trait;
 use parking_lot::{Mutex, RwLock};
-use rookery_actors::cursor::Position;
+use rookery_actors::model::cursor::Position;
+use rookery_actors::model::subscription::{Partitions, Subscription, SubscriptionId};
+use rookery_actors::model::time::Moment;
 use rookery_actors::store::{
     Checkpoint, Document, DocumentWrite, Saved, StateStore, StoreError, StoreResult, SubscriptionWrite, Written,
 };
-use rookery_actors::subscription::{Partitions, Subscription, SubscriptionId};
-use rookery_actors::time::Moment;
 use tokio::sync::oneshot;
 
 use super::state_file::{Changes, StateFile};
@@ -242,7 +242,7 @@ impl EmbeddedState {
 
 fn with_progress<'a>(
     records: impl Iterator<Item = &'a Arc<Subscription>>,
-    mut progress: HashMap<SubscriptionId, rookery_actors::subscription::Progress>,
+    mut progress: HashMap<SubscriptionId, rookery_actors::model::progress::Progress>,
     tables: &Tables,
 ) -> Vec<Saved> {
     records

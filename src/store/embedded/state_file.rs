@@ -6,9 +6,10 @@ use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use rookery_actors::cursor::Position;
+use rookery_actors::model::cursor::Position;
+use rookery_actors::model::progress::Progress;
+use rookery_actors::model::subscription::{Subscription, SubscriptionId};
 use rookery_actors::store::Document;
-use rookery_actors::subscription::{Progress, Subscription, SubscriptionId};
 
 use super::tables::Tables;
 use crate::secrets::Sealer;

@@ -5,9 +5,9 @@ use std::hash::{BuildHasher, RandomState};
 use std::ops::Bound;
 use std::sync::{Arc, LazyLock};
 
-use rookery_actors::cursor::Position;
+use rookery_actors::model::cursor::Position;
+use rookery_actors::model::subscription::{Subscription, SubscriptionId};
 use rookery_actors::store::Document;
-use rookery_actors::subscription::{Subscription, SubscriptionId};
 
 /// Keyed anew in each process, so that nobody can choose names whose tags collide.
 fn hash(tag: &str) -> u64 {

@@ -1,11 +1,12 @@
-use std::sync::atomic::{AtomicBool, AtomicI64, Ordering::SeqCst};
+use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicI64};
 
 use parking_lot::Mutex;
 use rand::rngs::StdRng;
 use rand::{RngExt, SeedableRng};
 use redb::backends::FileBackend;
 use redb::{BackendError, StorageBackend};
-use rookery_actors::history::{Entry, Verdict};
+use rookery_actors::model::history::{Entry, Verdict};
 use rookery_actors::store::{EventLog, StoreError};
 use serde_json::json;
 

@@ -6,9 +6,9 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
-use rookery_actors::cursor::Position;
+use rookery_actors::model::cursor::Position;
+use rookery_actors::model::time::Moment;
 use rookery_actors::store::{Bounds, StoreError, StoreResult};
-use rookery_actors::time::Moment;
 use rookery_actors::trouble::Trouble;
 use tokio::sync::oneshot;
 
@@ -144,7 +144,7 @@ impl Writer {
         Ok(())
     }
 
-    fn write(&mut self, events: &[Arc<rookery_actors::event::Event>]) -> Result<()> {
+    fn write(&mut self, events: &[Arc<rookery_actors::model::event::Event>]) -> Result<()> {
         let head = self.files.bounds.borrow().head;
         let result = self.files.segments.write(head, events, self.trouble.is_failing());
         self.trouble.note(&result);

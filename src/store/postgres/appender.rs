@@ -4,10 +4,10 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use deadpool_postgres::Object;
-use rookery_actors::event::Event;
-use rookery_actors::key::Key;
+use rookery_actors::model::event::Event;
+use rookery_actors::model::key::Key;
+use rookery_actors::model::time::Moment;
 use rookery_actors::store::{StoreError, StoreResult};
-use rookery_actors::time::Moment;
 use rookery_actors::trouble::Trouble;
 use rustc_hash::FxHashMap;
 use tokio::sync::mpsc;

@@ -7,9 +7,9 @@ use std::time::{Duration, Instant};
 
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
+use rookery_actors::model::subscription::Partitions;
 use rookery_actors::router::{Command, Router};
 use rookery_actors::store::StoreResult;
-use rookery_actors::subscription::Partitions;
 use rookery_actors::trouble::Trouble;
 use tokio::sync::Mutex;
 
@@ -28,9 +28,9 @@ pub struct Node {
     leases: Arc<Leases>,
     signals: Arc<Signals>,
     listen: String,
-    /// The partitions for which renewals extend the router's tenure.
+    /// The partitions for which renewals extend the router's ownership.
     granted: Cell<Partitions>,
-    tenure_end: Cell<Instant>,
+    owned_until: Cell<Instant>,
     /// When a renewal last failed.
     troubled_at: Cell<Option<Instant>>,
     /// Whether some node may have stored a change without having it put in force here.
@@ -62,7 +62,7 @@ impl Node {
             signals: store.signals.clone(),
             listen,
             granted: Cell::default(),
-            tenure_end: Instant::now().into(),
+            owned_until: Instant::now().into(),
             troubled_at: None.into(),
             is_in_doubt: false.into(),
             is_leaving: false.into(),
@@ -109,8 +109,8 @@ impl Node {
     async fn renew(&self) -> StoreResult<()> {
         let asked = Instant::now();
         if self.leases.renew().await? {
-            self.tenure_end.set(self.tenure_end.get().max(asked + LEASE - MARGIN));
-            self.router.grant(self.granted.get(), Some(self.tenure_end.get()));
+            self.owned_until.set(self.owned_until.get().max(asked + LEASE - MARGIN));
+            self.router.grant(self.granted.get(), Some(self.owned_until.get()));
         }
         Ok(())
     }
@@ -146,7 +146,7 @@ impl Node {
         let taken = taken.without(own.without(kept));
         // Granted first, so that the actors need not wait for it. This also resumes a hand-over that was called off.
         self.granted.set(kept);
-        self.router.grant(kept, Some(self.tenure_end.get()));
+        self.router.grant(kept, Some(self.owned_until.get()));
         if !taken.is_empty() {
             if let Err(error) = self.router.adopt(taken).await {
                 self.stop(taken).await?;

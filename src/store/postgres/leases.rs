@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use parking_lot::Mutex;
-use rookery_actors::catalog::Catalog;
+use rookery_actors::model::catalog::Catalog;
+use rookery_actors::model::subscription::Partitions;
 use rookery_actors::store::StoreResult;
-use rookery_actors::subscription::Partitions;
 use sha2::{Digest, Sha256};
 
 use super::bigint;

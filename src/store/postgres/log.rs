@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use async_trait::async_trait;
 use parking_lot::RwLock;
-use rookery_actors::cursor::{Epochs, Position};
-use rookery_actors::event::Event;
-use rookery_actors::history::Entry;
-use rookery_actors::key::Key;
+use rookery_actors::model::cursor::{Epochs, Position};
+use rookery_actors::model::event::Event;
+use rookery_actors::model::history::Entry;
+use rookery_actors::model::key::Key;
 use rookery_actors::store::{Appended, Bounds, EventLog, Order, StoreError, StoreResult};
 use tokio::sync::{mpsc, watch};
 use tokio_postgres::Row;

@@ -5,10 +5,10 @@ use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use parking_lot::Mutex;
-use rookery_actors::catalog::Catalog;
+use rookery_actors::model::catalog::Catalog;
+use rookery_actors::model::subscription::SubscriptionId;
 use rookery_actors::router::{Command, Peers, Reply, Router};
 use rookery_actors::store::{StoreError, StoreResult};
-use rookery_actors::subscription::SubscriptionId;
 use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 use tokio::sync::{oneshot, watch};

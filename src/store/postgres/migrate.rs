@@ -1,7 +1,8 @@
 //! Copies a stopped embedded store into an empty database.
 
 use anyhow::{Result, ensure};
-use futures_util::{StreamExt, TryStreamExt, stream::iter};
+use futures_util::stream::iter;
+use futures_util::{StreamExt, TryStreamExt};
 use rookery_actors::store::{Bounds, EventLog, SubscriptionWrite};
 
 use super::appender::Rows;

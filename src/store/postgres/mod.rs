@@ -15,8 +15,8 @@ mod tests;
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
-use rookery_actors::cursor::Epochs;
-use rookery_actors::subscription::Partitions;
+use rookery_actors::model::cursor::Epochs;
+use rookery_actors::model::subscription::Partitions;
 
 pub use self::cluster::Node;
 pub use self::database::Address;

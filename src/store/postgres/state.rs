@@ -7,12 +7,13 @@ use anyhow::Result;
 use async_trait::async_trait;
 use deadpool_postgres::Object;
 use quick_cache::sync::Cache;
-use rookery_actors::cursor::Position;
+use rookery_actors::model::cursor::Position;
+use rookery_actors::model::progress::Progress;
+use rookery_actors::model::subscription::{Partitions, Subscription, SubscriptionId};
+use rookery_actors::model::time::Moment;
 use rookery_actors::store::{
     Checkpoint, Document, DocumentWrite, Saved, StateStore, StoreError, StoreResult, SubscriptionWrite, Written,
 };
-use rookery_actors::subscription::{Partitions, Progress, Subscription, SubscriptionId};
-use rookery_actors::time::Moment;
 use tokio_postgres::Row;
 
 use super::bigint;

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use super::{Event, Fit, write_cursor};
-use crate::cursor::Cursor;
-use crate::limits::BODY_BYTES;
+use crate::model::cursor::Cursor;
+use crate::model::limits::BODY_BYTES;
 
 pub struct WebhookBody<'a> {
     open: [&'a str; 8],
@@ -53,7 +53,7 @@ mod tests {
     use serde_json::{Value, json};
 
     use super::*;
-    use crate::event::Submission;
+    use crate::model::event::Submission;
     use crate::testing::{event_type, json_value, seeded};
 
     proptest! {

@@ -5,8 +5,8 @@ use std::cmp::Ordering;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::json;
-use crate::limits::ARGUMENT_BYTES;
+use crate::model::json;
+use crate::model::limits::ARGUMENT_BYTES;
 
 /// A payload value or an argument, as canonical JSON text.
 pub type Term = Box<str>;

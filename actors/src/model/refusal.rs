@@ -2,9 +2,9 @@
 
 use std::time::Duration;
 
-use crate::callback::Failure;
-use crate::json::excerpt;
-use crate::store::StoreError;
+use crate::model::error::StoreError;
+use crate::model::failure::Failure;
+use crate::model::json::excerpt;
 
 #[derive(Clone, Debug, thiserror::Error)]
 pub enum Refusal {

@@ -12,12 +12,12 @@ use serde_json::Value;
 
 pub use self::id::EventId;
 pub use self::webhook::WebhookBody;
-use crate::catalog::{EventType, Field, Term};
-use crate::cursor::{Cursor, Position};
-use crate::json;
-use crate::key::{self, Key};
-use crate::limits::BODY_BYTES;
-use crate::time::Moment;
+use crate::model::catalog::{EventType, Field, Term};
+use crate::model::cursor::{Cursor, Position};
+use crate::model::key::Key;
+use crate::model::limits::BODY_BYTES;
+use crate::model::time::Moment;
+use crate::model::{json, key};
 
 /// The order of these fields is part of the storage format.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

@@ -3,9 +3,9 @@
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
-use crate::callback::CallbackUrl;
-use crate::refusal::Refusal;
-use crate::time::millis;
+use crate::model::refusal::Refusal;
+use crate::model::time::millis;
+use crate::model::url::CallbackUrl;
 
 pub const EXTENSION: &str = "io.modelcontextprotocol/events";
 

@@ -2,7 +2,6 @@
 
 mod filter;
 mod keep;
-mod selector;
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -13,8 +12,7 @@ use serde_json::{Map, Value, json};
 
 pub use self::filter::{Field, Filter, FilterDefinition, Op, Term};
 use self::keep::Keep;
-pub use self::selector::{Miss, Selector};
-use crate::refusal::Refusal;
+use crate::model::refusal::Refusal;
 
 /// An event type as the configuration gives it.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -75,13 +73,13 @@ pub struct EventType {
     /// Its entry in `events/list`.
     pub descriptor: Value,
     /// The filters that clients may give, then one for the field of the fetch tool.
-    filters: Arc<[Filter]>,
+    pub(crate) filters: Arc<[Filter]>,
     pub(crate) fields: Arc<[Field]>,
     /// Every layout that stored events of this type can have, the current one included.
     pub(crate) layouts: Vec<Layout>,
     pub(crate) keep: Option<Keep>,
     pub(crate) payload: Option<Arc<Validator>>,
-    input: Arc<Validator>,
+    pub(crate) input: Arc<Validator>,
 }
 
 impl EventType {
@@ -172,7 +170,7 @@ fn check(definition: &Definition) -> Vec<Mistake> {
         "give 1 to 200 bytes without quotes, backslashes or control characters",
     );
     require(
-        crate::login::is_scope(&definition.scope),
+        crate::model::scope::is_scope(&definition.scope),
         "scope",
         "give one word without spaces or quotes, such as \"orders:read\"",
     );

@@ -6,7 +6,7 @@ use awc::http::Uri;
 use serde::{Deserialize, Serialize};
 use url::Url;
 
-use crate::limits::URL_BYTES;
+use crate::model::limits::URL_BYTES;
 
 /// An absolute HTTP or HTTPS URL in normal form, without credentials or fragment.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -2,10 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::callback::Failure;
-use crate::cursor::Position;
-use crate::subscription::SubscriptionId;
-use crate::time::Moment;
+use crate::model::cursor::Position;
+use crate::model::failure::Failure;
+use crate::model::subscription::SubscriptionId;
+use crate::model::time::Moment;
 
 /// The order of fields and variants here is part of the storage format.
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]

@@ -1,7 +1,7 @@
 //! Cuts one text of a payload so that its webhook fits.
 
-use crate::catalog::Truncate;
-use crate::json;
+use crate::model::catalog::Truncate;
+use crate::model::json;
 
 /// `data` in at most `room` bytes, with the rule's text cut as little as fits and its flag set.
 pub fn cut(data: &str, rule: &Truncate, room: usize) -> Option<String> {

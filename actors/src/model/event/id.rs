@@ -5,7 +5,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use crate::cursor::Cursor;
+use crate::model::cursor::Cursor;
 
 const PREFIX: &str = "evt_";
 

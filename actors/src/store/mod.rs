@@ -2,7 +2,8 @@
 //!
 //! Every write here is on disk when it returns, unless its description says otherwise.
 
-use std::fmt::Display;
+mod directory;
+
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
@@ -11,30 +12,15 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use crate::cursor::{Epochs, Position};
-use crate::event::{Event, EventId};
-use crate::history::Entry;
-use crate::key::Key;
-use crate::subscription::{Partitions, Progress, Subscription, SubscriptionId};
-use crate::time::Moment;
-
-#[derive(Clone, Debug, thiserror::Error, Serialize, Deserialize)]
-pub enum StoreError {
-    #[error("the event log is not keeping up")]
-    Busy,
-    #[error("{0}")]
-    Full(String),
-    #[error("storage failed: {0}")]
-    Failed(String),
-}
-
-impl StoreError {
-    pub fn failed(cause: impl Display) -> Self {
-        Self::Failed(format!("{cause:#}"))
-    }
-}
-
-pub type StoreResult<T> = Result<T, StoreError>;
+pub use self::directory::{Directory, Record};
+use crate::model::cursor::{Epochs, Position};
+pub use crate::model::error::{StoreError, StoreResult};
+use crate::model::event::{Event, EventId};
+use crate::model::history::Entry;
+use crate::model::key::Key;
+use crate::model::progress::Progress;
+use crate::model::subscription::{Partitions, Subscription, SubscriptionId};
+use crate::model::time::Moment;
 
 /// The log holds the events after `trimmed`, up to `head`.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]

@@ -6,19 +6,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::catalog::{EventType, Selector};
-use crate::directory::{Directory, Record};
-use crate::json;
-use crate::refusal::Refusal;
-use crate::store::StoreResult;
-use crate::time::Moment;
-
-pub const WEBHOOK_SCOPE: &str = "webhooks:write";
-
-/// Whether `text` can be an OAuth scope (RFC 6749, section 3.3).
-pub fn is_scope(text: &str) -> bool {
-    (1..=200).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_graphic() && !b"\"\\".contains(&byte))
-}
+use crate::model::catalog::EventType;
+use crate::model::json;
+use crate::model::refusal::Refusal;
+use crate::model::selector::Selector;
+use crate::model::time::Moment;
 
 /// An authenticated MCP principal.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -56,41 +48,7 @@ impl Client {
     }
 }
 
-impl Record for Login {
-    const KIND: &str = "login";
-
-    fn id(&self) -> &str {
-        &self.id
-    }
-
-    fn tags(&self) -> Vec<String> {
-        let tags = [
-            ("workspace", Some(&self.workspace)),
-            ("parent", self.parent.as_ref()),
-            ("subject", self.subject.as_ref()),
-        ];
-        tags.into_iter().filter_map(|(name, value)| Some(format!("{name}:{}", value?))).collect()
-    }
-}
-
 impl Login {
-    pub async fn in_force(directory: &Directory, id: &str) -> StoreResult<Option<Self>> {
-        match directory.get::<Self>(id).await? {
-            Some(login) => login.effective(directory).await,
-            None => Ok(None),
-        }
-    }
-
-    /// The stored login as it counts now: `None` once revoked, and never with more than its parent has.
-    pub async fn effective(mut self, directory: &Directory) -> StoreResult<Option<Self>> {
-        if let Some(parent) = &self.parent {
-            let Some(parent) = directory.get::<Self>(parent).await? else { return Ok(None) };
-            self.scopes.retain(|scope| parent.holds(scope));
-            self.only = parent.only;
-        }
-        Ok(Some(self).filter(|login| !login.is_revoked()))
-    }
-
     pub fn is_revoked(&self) -> bool {
         self.revoked_at.is_some_and(|revoked_at| self.issued_at <= revoked_at)
     }

@@ -5,7 +5,8 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use crate::store::{Document, DocumentWrite, StateStore, StoreError, StoreResult};
+use super::{Document, DocumentWrite, StateStore, StoreError, StoreResult};
+use crate::model::login::Login;
 
 pub trait Record: Serialize + DeserializeOwned {
     const KIND: &str;
@@ -73,6 +74,41 @@ impl Directory {
         })
         .await?;
         Ok(removed)
+    }
+
+    /// The login with this id, if it is in force.
+    pub async fn login(&self, id: &str) -> StoreResult<Option<Login>> {
+        match self.get(id).await? {
+            Some(login) => self.effective(login).await,
+            None => Ok(None),
+        }
+    }
+
+    /// A stored login as it counts now: `None` once revoked, and never with more than its parent has.
+    pub async fn effective(&self, mut login: Login) -> StoreResult<Option<Login>> {
+        if let Some(parent) = &login.parent {
+            let Some(parent) = self.get::<Login>(parent).await? else { return Ok(None) };
+            login.scopes.retain(|scope| parent.holds(scope));
+            login.only = parent.only;
+        }
+        Ok(Some(login).filter(|login| !login.is_revoked()))
+    }
+}
+
+impl Record for Login {
+    const KIND: &str = "login";
+
+    fn id(&self) -> &str {
+        &self.id
+    }
+
+    fn tags(&self) -> Vec<String> {
+        let tags = [
+            ("workspace", Some(&self.workspace)),
+            ("parent", self.parent.as_ref()),
+            ("subject", self.subject.as_ref()),
+        ];
+        tags.into_iter().filter_map(|(name, value)| Some(format!("{name}:{}", value?))).collect()
     }
 }
 

@@ -5,13 +5,12 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use super::EventType;
-use super::filter::{Filter, Op, Term};
-use crate::event::Event;
-use crate::json;
-use crate::key::{self, Key};
-use crate::limits::ARGUMENT_BYTES;
-use crate::refusal::Refusal;
+use crate::model::catalog::{EventType, Filter, Op, Term};
+use crate::model::event::Event;
+use crate::model::key::Key;
+use crate::model::limits::ARGUMENT_BYTES;
+use crate::model::refusal::Refusal;
+use crate::model::{json, key};
 
 #[derive(Clone, Debug)]
 pub struct Selector {

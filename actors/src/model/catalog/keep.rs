@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use serde_json::{Map, Value, json};
 
-use crate::json;
+use crate::model::json;
 
 /// A tree of the kept fields. A leaf keeps its whole value.
 #[derive(Clone, Debug, Default)]
@@ -82,7 +82,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::catalog::Field;
+    use crate::model::catalog::Field;
     use crate::testing::{json_value, seeded};
 
     #[test]

@@ -1,0 +1,22 @@
+//! Plain data and pure functions, on which everything else builds.
+
+pub mod catalog;
+pub mod cursor;
+pub mod dialect;
+pub mod error;
+pub mod event;
+pub mod failure;
+pub mod history;
+pub mod json;
+pub mod key;
+pub mod limits;
+pub mod login;
+pub mod progress;
+pub mod refusal;
+pub mod scope;
+pub mod secret;
+pub mod selector;
+pub mod settings;
+pub mod subscription;
+pub mod time;
+pub mod url;
