@@ -1,7 +1,5 @@
 //! Bearer keys of logins, sources and operators. Only their hashes are stored.
 
-use actix_web::HttpRequest;
-use actix_web::http::header::AUTHORIZATION;
 use rookery_actors::model::time::Moment;
 use rookery_actors::store::{Directory, Record, StoreResult};
 use serde::{Deserialize, Serialize};
@@ -90,13 +88,4 @@ pub fn new_id(prefix: &str) -> String {
 /// The same id whenever the parts are the same.
 pub fn derived_id(prefix: &str, parts: &[&str]) -> String {
     format!("{prefix}_{}", hex::encode(&Sha256::digest(serde_json::json!(parts).to_string())[..16]))
-}
-
-/// The request's bearer token, or nothing.
-pub fn bearer(request: &HttpRequest) -> &str {
-    let header = request.headers().get(AUTHORIZATION).and_then(|header| header.to_str().ok());
-    header
-        .and_then(|header| header.split_once(' '))
-        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
-        .map_or("", |(_, token)| token.trim())
 }

@@ -1,20 +1,24 @@
 //! Rookery, an MCP Events router.
 
 mod admin;
-mod app;
+mod agent;
 mod auth;
 mod cli;
 mod config;
+mod context;
 mod dashboard;
-mod http;
-mod ingest;
+mod files;
 mod keys;
 mod mcp;
 mod secrets;
+mod server;
+mod sources;
 mod store;
+mod terminal;
 #[cfg(test)]
 mod testing;
 mod tls;
+mod web;
 
 #[global_allocator]
 static ALLOCATOR: mimalloc::MiMalloc = mimalloc::MiMalloc;

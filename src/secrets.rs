@@ -1,6 +1,6 @@
 //! The router's own two keys, and encryption with the secret one.
 
-use std::io::{ErrorKind, Write};
+use std::io::ErrorKind;
 use std::path::Path;
 
 use anyhow::{Context, Result, bail};
@@ -9,6 +9,8 @@ use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
 use chacha20poly1305::aead::{Aead, Payload};
 use chacha20poly1305::{KeyInit, XChaCha20Poly1305};
 use rookery_actors::model::secret::hmac;
+
+use crate::files::write_private;
 
 pub const ADMIN_FILE: &str = "admin.key";
 pub const SECRET_FILE: &str = "secret.key";
@@ -33,16 +35,6 @@ fn find(variable: &str, file: &Path) -> Result<Option<String>> {
         bail!("{} is empty; put the key in it, or remove it", file.display());
     }
     Ok(Some(text.trim().into()))
-}
-
-/// Writes a file that only its owner can read, whole or not at all.
-pub fn write_private(file: &Path, text: &str) -> Result<()> {
-    let dir = file.parent().context("a key file needs a folder")?;
-    let mut draft = tempfile::NamedTempFile::new_in(dir)?;
-    writeln!(draft, "{text}")?;
-    draft.as_file().sync_all()?;
-    draft.persist(file).with_context(|| format!("cannot write {}", file.display()))?;
-    Ok(crate::store::sync_folder(dir)?)
 }
 
 pub fn find_admin_key(dir: &Path) -> Result<Option<String>> {

@@ -3,11 +3,9 @@
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
-use rookery_actors::callback::{AddressGuard, Dialer, tls_config};
+use rookery_actors::callback::tls_config;
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer};
-
-use crate::config::Callbacks;
 
 pub fn certificates(file: &Path) -> Result<Vec<CertificateDer<'static>>> {
     let certificates = CertificateDer::pem_file_iter(file).and_then(Iterator::collect::<Result<Vec<_>, _>>);
@@ -31,9 +29,4 @@ pub fn listener(cert: &Path, key: &Path) -> Result<rustls::ServerConfig> {
 pub fn client<'a>(files: impl IntoIterator<Item = &'a Path>) -> Result<rustls::ClientConfig> {
     let roots = files.into_iter().map(certificates).collect::<Result<Vec<_>>>()?;
     tls_config(roots.concat()).context("a certificate to trust is not usable")
-}
-
-pub fn dialer(settings: &Callbacks) -> Result<Dialer> {
-    let guard = AddressGuard { allow_networks: settings.allow_networks.clone(), allow_http: settings.allow_http };
-    Ok(Dialer::new(guard, client(settings.ca_file.as_deref())?))
 }

@@ -22,8 +22,8 @@ use utoipa::ToSchema;
 
 use super::events::{self, EventFilter};
 use super::{Operator, subscriptions};
-use crate::app::App;
-use crate::http::problem::Problem;
+use crate::context::App;
+use crate::web::problem::Problem;
 
 /// Give one of the two.
 #[derive(Deserialize, ToSchema)]
@@ -113,7 +113,7 @@ pub async fn send_again(app: &App, operator: &Operator, id: &str, what: Redelive
 fn moment(text: &str) -> Result<Moment, Problem> {
     let ago = humantime::parse_duration(text).ok().map(|ago| Moment::now() - ago);
     let time =
-        ago.or_else(|| crate::ingest::timestamp(text).ok().map(|time| Moment(time.as_millisecond().max(0) as u64)));
+        ago.or_else(|| crate::sources::timestamp(text).ok().map(|time| Moment(time.as_millisecond().max(0) as u64)));
     time.ok_or_else(|| {
         Problem::unprocessable("`since` must be a time such as 2027-01-31T09:30:00Z, or a duration such as 2h.")
     })

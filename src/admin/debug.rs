@@ -17,8 +17,8 @@ use utoipa::ToSchema;
 
 use super::subscriptions::{self, SubscriptionFilter, SubscriptionView};
 use super::{Operator, Page, Paging};
-use crate::app::App;
-use crate::http::problem::Problem;
+use crate::context::App;
+use crate::web::problem::Problem;
 
 /// How many of its retries an actor lists: when asked alone, and in a page of actors.
 const RETRIES_SHOWN: (usize, usize) = (200, 3);

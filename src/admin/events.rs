@@ -19,9 +19,9 @@ use utoipa::{IntoParams, ToSchema};
 use super::explain::{Explanation, explain};
 use super::keys::InWorkspace;
 use super::{Operator, Page, Paging};
-use crate::app::App;
 use crate::config::{ANY_WORKSPACE, check_tenant};
-use crate::http::problem::Problem;
+use crate::context::App;
+use crate::web::problem::Problem;
 
 /// How many events one page looks at where no index narrows them.
 const SCANNED: u64 = 3000;
@@ -316,7 +316,7 @@ pub async fn emit_events(
     if workspace != ANY_WORKSPACE {
         check_tenant("workspace", workspace).map_err(Problem::unprocessable)?;
     }
-    crate::ingest::take(&app, &request, body, workspace).await
+    crate::sources::take(&app, &request, body, workspace).await
 }
 
 /// Show an event with its deliveries and their attempts

@@ -14,8 +14,8 @@ use utoipa::ToSchema;
 
 use super::events::{Delivery, delivery};
 use super::{Operator, recent, subscriptions};
-use crate::app::App;
-use crate::http::problem::Problem;
+use crate::context::App;
+use crate::web::problem::Problem;
 
 #[derive(Serialize, ToSchema)]
 pub struct Explanation {

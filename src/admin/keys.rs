@@ -7,10 +7,10 @@ use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
 
 use super::{Operator, Page, Paging, check_name};
-use crate::app::App;
 use crate::config::{ANY_WORKSPACE, check_tenant};
-use crate::http::problem::Problem;
+use crate::context::App;
 use crate::keys::{Key, KeyKind};
+use crate::web::problem::Problem;
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]

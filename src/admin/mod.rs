@@ -11,9 +11,11 @@ pub mod subscriptions;
 mod system;
 
 use actix_web::dev::Payload;
-use actix_web::web::{Data, ServiceConfig};
+use actix_web::web::ServiceConfig;
 use actix_web::{FromRequest, HttpRequest};
+use async_trait::async_trait;
 use futures_util::future::LocalBoxFuture;
+use prometheus_client::registry::Registry;
 use rookery_actors::model::json::excerpt;
 use rookery_actors::store::StoreResult;
 use serde::{Deserialize, Serialize};
@@ -21,10 +23,24 @@ use sha2::{Digest, Sha256};
 use subtle::ConstantTimeEq;
 use utoipa::{IntoParams, ToSchema};
 
-use crate::app::App;
 use crate::config::DEFAULT_WORKSPACE;
-use crate::http::problem::Problem;
-use crate::keys::{Key, KeyKind, bearer};
+use crate::context::App;
+use crate::keys::{Key, KeyKind};
+use crate::store::Store;
+use crate::web::bearer;
+use crate::web::problem::Problem;
+
+pub struct State {
+    pub store: Store,
+    pub metrics: Registry,
+    pub reloader: Box<dyn Reload>,
+}
+
+#[async_trait(?Send)]
+pub trait Reload: Send + Sync {
+    /// Reads the configuration again and puts its catalog in force. Returns whether that has changed.
+    async fn reload(&self) -> anyhow::Result<bool>;
+}
 
 /// Lists each handler once, for the router and for `/openapi.json` alike.
 macro_rules! handlers {
@@ -126,7 +142,7 @@ impl FromRequest for Operator {
     fn from_request(request: &HttpRequest, _: &mut Payload) -> Self::Future {
         let request = request.clone();
         Box::pin(async move {
-            let app = request.app_data::<Data<App>>().expect("every route has the app");
+            let app = crate::web::state(&request);
             let hint = "Send the admin key as `Authorization: Bearer KEY`. It is ROOKERY_ADMIN_KEY, or else admin.key in the data folder.";
             Self::find(app, bearer(&request)).await?.ok_or_else(|| Problem::unauthorized(hint))
         })

@@ -10,8 +10,8 @@ use utoipa::ToSchema;
 
 use super::keys::InWorkspace;
 use super::{Operator, Page, Paging};
-use crate::app::App;
-use crate::http::problem::Problem;
+use crate::context::App;
+use crate::web::problem::Problem;
 
 #[derive(Serialize, ToSchema)]
 pub struct EndedView {

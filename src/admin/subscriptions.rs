@@ -12,8 +12,8 @@ use serde_json::Value;
 use utoipa::{IntoParams, ToSchema};
 
 use super::{Operator, Page, Paging};
-use crate::app::App;
-use crate::http::problem::Problem;
+use crate::context::App;
+use crate::web::problem::Problem;
 
 #[derive(Serialize, ToSchema)]
 pub struct SubscriptionView {

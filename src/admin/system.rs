@@ -10,9 +10,9 @@ use serde_json::{Value, json};
 use utoipa::openapi::security::{Http, HttpAuthScheme, SecurityRequirement, SecurityScheme};
 use utoipa::{OpenApi, ToSchema};
 
-use super::{Operator, Page};
-use crate::app::App;
-use crate::http::problem::Problem;
+use super::{Operator, Page, State};
+use crate::context::App;
+use crate::web::problem::Problem;
 
 /// List the event types, each as in `events/list` and with its `scope`
 #[utoipa::path(tag = "system", responses((status = 200, body = Object)))]
@@ -29,9 +29,9 @@ pub async fn show_catalog(app: Data<App>, _operator: Operator) -> Json<Page<Valu
 /// Read the configuration file again and put its event types in force
 #[utoipa::path(tag = "system", responses((status = 200, description = "`changed` says whether the catalog differs from before.", body = Object)))]
 #[post("/api/catalog/reload")]
-pub async fn reload_catalog(app: Data<App>, operator: Operator) -> Result<Json<Value>, Problem> {
+pub async fn reload_catalog(app: Data<App>, state: Data<State>, operator: Operator) -> Result<Json<Value>, Problem> {
     operator.require_admin()?;
-    let changed = app.reload().await.map_err(|error| match error.downcast::<StoreError>() {
+    let changed = state.reloader.reload().await.map_err(|error| match error.downcast::<StoreError>() {
         Ok(error) => error.into(),
         Err(error) => Problem::unprocessable(format!("The old catalog stays in force, because {error:#}")),
     })?;
@@ -51,6 +51,7 @@ pub struct Backup {
 #[post("/api/backups")]
 pub async fn back_up(
     app: Data<App>,
+    state: Data<State>,
     operator: Operator,
     request: HttpRequest,
     body: Payload,
@@ -60,7 +61,7 @@ pub async fn back_up(
     if !dir.is_absolute() {
         return Err(Problem::unprocessable("`dir` must be an absolute path on the router's machine."));
     }
-    let crate::store::Store::Embedded(store) = &app.store else {
+    let crate::store::Store::Embedded(store) = &state.store else {
         return Err(Problem::unprocessable("This router's data is in PostgreSQL; back it up with pg_dump."));
     };
     app.router.checkpoint().await?;
@@ -71,12 +72,12 @@ pub async fn back_up(
 /// Metrics for Prometheus
 #[utoipa::path(tag = "system", responses((status = 200, body = String)))]
 #[get("/metrics")]
-pub async fn metrics(app: Data<App>, operator: Operator, request: HttpRequest) -> Result<HttpResponse, Problem> {
+pub async fn metrics(state: Data<State>, operator: Operator, request: HttpRequest) -> Result<HttpResponse, Problem> {
     operator.require_admin()?;
     let mut text = String::new();
-    prometheus_client::encoding::text::encode(&mut text, &app.metrics).map_err(StoreError::failed)?;
+    prometheus_client::encoding::text::encode(&mut text, &state.metrics).map_err(StoreError::failed)?;
     // Both formats can read this text.
-    let is_open = crate::http::header(&request, "accept").is_some_and(|accept| accept.contains("openmetrics"));
+    let is_open = crate::web::header(&request, "accept").is_some_and(|accept| accept.contains("openmetrics"));
     let format = if is_open {
         "application/openmetrics-text; version=1.0.0; charset=utf-8"
     } else {
@@ -107,7 +108,7 @@ pub async fn readyz(app: Data<App>) -> Result<Json<Value>, Problem> {
 #[utoipa::path(tag = "system", security(()), responses((status = 200, body = Object)))]
 #[get("/openapi.json")]
 pub async fn openapi() -> Json<Value> {
-    let mut api = super::Api::openapi().merge_from(crate::ingest::Api::openapi());
+    let mut api = super::Api::openapi().merge_from(crate::sources::Api::openapi());
     api.info = utoipa::openapi::Info::new("Rookery", env!("CARGO_PKG_VERSION"));
     api.security = Some(vec![SecurityRequirement::new("admin", [""; 0])]);
     let schemes = ["admin", "source"].map(|name| (name, SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer))));

@@ -16,9 +16,10 @@ use url::Url;
 
 use super::throttle;
 use super::token::{OAuthError, answer};
-use crate::app::App;
 use crate::config::is_loopback;
-use crate::http::problem::Problem;
+use crate::context::App;
+use crate::web::problem::Problem;
+use crate::web::state;
 
 const PER_MINUTE: u64 = 30;
 /// Registered clients through which nobody has signed in yet. The oldest makes room for the next.
@@ -118,9 +119,8 @@ pub async fn find(app: &App, request: &HttpRequest, id: &str) -> Result<Applicat
             )
         });
     }
-    if let Some((_, application)) =
-        app.auth.documents.0.get(id).filter(|(fetched, _)| fetched.elapsed() < DOCUMENT_KEPT)
-    {
+    let documents = &state::<super::State>(request).documents.0;
+    if let Some((_, application)) = documents.get(id).filter(|(fetched, _)| fetched.elapsed() < DOCUMENT_KEPT) {
         return Ok(application);
     }
     let bad = |fault: &str| Problem::bad_request(format!("The client's metadata document cannot be used: {fault}"));
@@ -143,7 +143,7 @@ pub async fn find(app: &App, request: &HttpRequest, id: &str) -> Result<Applicat
         return Err(bad("its `client_id` is not its own address."));
     }
     let application = Application::new(id.into(), &metadata).map_err(|fault| bad(&fault))?;
-    app.auth.documents.0.insert(id.into(), (Instant::now(), application.clone()));
+    documents.insert(id.into(), (Instant::now(), application.clone()));
     Ok(application)
 }
 

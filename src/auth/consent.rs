@@ -12,11 +12,11 @@ use serde::{Deserialize, Serialize};
 use url::Url;
 
 use super::sessions::Code;
-use super::{clients, login_of_key, metadata, scopes};
-use crate::app::App;
-use crate::http::page;
-use crate::http::page::Form;
-use crate::http::problem::Problem;
+use super::{check_typed_key, clients, login_of_key, metadata, scopes};
+use crate::context::App;
+use crate::web::page;
+use crate::web::page::Form;
+use crate::web::problem::Problem;
 
 const COOKIE: &str = "rookery_consent";
 const PAGE_LIFETIME: Duration = Duration::from_secs(30 * 60);
@@ -147,7 +147,7 @@ async fn try_ask(app: &App, request: &HttpRequest) -> Result<HttpResponse, Probl
         .map_or_else(crate::secrets::random_token, Into::into);
     let asked = Asked { code, state: query.get("state").into(), browser };
     let response = show(app, &asked, &app.sealer.ticket("consent", &asked), &asked.code.scopes, StatusCode::OK, "")?;
-    Ok(page::set_cookie(app, request, response, "/oauth", COOKIE, &asked.browser))
+    Ok(page::set_cookie(&app.public_url, request, response, "/oauth", COOKIE, &asked.browser))
 }
 
 #[post("/oauth/authorize")]
@@ -156,11 +156,11 @@ pub async fn decide(app: Data<App>, request: HttpRequest, payload: Payload) -> H
 }
 
 async fn try_decide(app: &App, request: &HttpRequest, payload: Payload) -> Result<HttpResponse, Problem> {
-    let form = Form::read(app, request, payload).await?;
+    let form = Form::read(&app.open_bodies, request, payload).await?;
     let is_genuine = |asked: &Asked| {
         page::cookie(request, COOKIE) == Some(&asked.browser)
             && Moment::now() < asked.code.expires_at
-            && !page::is_cross_site(app, request)
+            && !page::is_cross_site(&app.public_url, request)
     };
     let asked = app.sealer.redeem("consent", form.get("ticket")).filter(is_genuine);
     let asked = asked.ok_or_else(|| {
@@ -174,7 +174,7 @@ async fn try_decide(app: &App, request: &HttpRequest, payload: Payload) -> Resul
     let chosen: Vec<_> =
         asked.code.scopes.iter().filter(|scope| form.all("scope").any(|chosen| chosen == *scope)).cloned().collect();
     let again = |status, error| show(app, &asked, form.get("ticket"), &chosen, status, error);
-    let Some(parent) = app.auth.guesses.check(app, request, login_of_key(app, form.get("key").trim())).await? else {
+    let Some(parent) = check_typed_key(app, request, login_of_key(app, form.get("key").trim())).await? else {
         return again(StatusCode::UNAUTHORIZED, "That is not a login key of this server. It begins with rk_lgn_.");
     };
     let scopes: Vec<_> = chosen.iter().filter(|scope| parent.holds(scope)).cloned().collect();

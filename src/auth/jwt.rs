@@ -16,10 +16,10 @@ use rookery_actors::store::Record;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::app::App;
 use crate::config::{ANY_WORKSPACE, DEFAULT_WORKSPACE, Jwt, check_tenant};
-use crate::http::problem::Problem;
+use crate::context::App;
 use crate::keys::{KeyKind, derived_id};
+use crate::web::problem::Problem;
 
 /// How long keys are trusted without asking again, which is also how long a withdrawn key still works.
 const KEYS_KEPT: Duration = Duration::from_secs(300);
@@ -112,7 +112,7 @@ fn refuse(why: impl std::fmt::Display) -> Problem {
     Problem::unauthorized(format!("The token is refused: {why}."))
 }
 
-async fn verify(app: &App, settings: &Jwt, token: &str) -> Result<Value, Problem> {
+async fn verify(app: &App, issuer_keys: &IssuerKeys, settings: &Jwt, token: &str) -> Result<Value, Problem> {
     let header = jsonwebtoken::decode_header(token).map_err(|_| refuse("it is not a signed JWT"))?;
     if matches!(header.alg, Algorithm::HS256 | Algorithm::HS384 | Algorithm::HS512) {
         return Err(refuse("only asymmetric algorithms are accepted"));
@@ -123,7 +123,7 @@ async fn verify(app: &App, settings: &Jwt, token: &str) -> Result<Value, Problem
     validation.set_required_spec_claims(&["exp", "iss", "aud", "sub"]);
     (validation.leeway, validation.validate_nbf) = (LEEWAY.as_secs(), true);
 
-    let keys = app.auth.issuer_keys.get(app, settings, header.kid.as_ref()).await;
+    let keys = issuer_keys.get(app, settings, header.kid.as_ref()).await;
     if keys.is_empty() {
         return Err(Problem::unavailable("The issuer's keys cannot be fetched; the router's log has the cause."));
     }
@@ -197,9 +197,9 @@ fn login_from(app: &App, settings: &Jwt, claims: &Value) -> Result<Login, Proble
 }
 
 /// The login as this token has it. If the token is the latest seen, the stored login follows it, and so does delivery.
-pub async fn login_of(app: &App, settings: &Jwt, token: &str) -> Result<Login, Problem> {
+pub async fn login_of(app: &App, issuer_keys: &IssuerKeys, settings: &Jwt, token: &str) -> Result<Login, Problem> {
     let (mut own, directory) =
-        (login_from(app, settings, &verify(app, settings, token).await?)?, app.router.directory());
+        (login_from(app, settings, &verify(app, issuer_keys, settings, token).await?)?, app.router.directory());
     let stored = directory.get::<Login>(&own.id).await?;
     own.revoked_at = stored.as_ref().and_then(|stored| stored.revoked_at);
     for workspace in [None, Some(&*own.workspace)] {

@@ -6,8 +6,8 @@ use actix_web::{HttpResponse, get, routes};
 use serde_json::{Value, json};
 
 use super::scopes;
-use crate::app::App;
-use crate::http::problem::Problem;
+use crate::context::App;
+use crate::web::problem::Problem;
 
 const RESOURCE_METADATA: &str = "/.well-known/oauth-protected-resource";
 

@@ -17,13 +17,15 @@ use rookery_actors::model::scope::WEBHOOK_SCOPE;
 
 pub use self::jwt::Revocation;
 pub use self::metadata::challenge;
-use crate::app::App;
-use crate::http::problem::Problem;
-use crate::keys::{Key, KeyKind, bearer};
+pub use self::throttle::check_typed_key;
+use crate::context::App;
+use crate::keys::{Key, KeyKind};
+use crate::web::problem::Problem;
+use crate::web::{bearer, state};
 
 #[derive(Default)]
-pub struct Authority {
-    pub guesses: throttle::Guesses,
+pub struct State {
+    wrong_keys: throttle::WrongKeys,
     documents: clients::Documents,
     issuer_keys: jwt::IssuerKeys,
 }
@@ -73,7 +75,9 @@ pub async fn authenticate(app: &App, request: &HttpRequest, path: &str) -> Resul
         None if auth.is_built_in() && token.starts_with(sessions::ACCESS_PREFIX) => {
             sessions::login_of(app, token, path).await?
         }
-        Some(settings) if token.contains('.') => Some(jwt::login_of(app, settings, token).await?),
+        Some(settings) if token.contains('.') => {
+            Some(jwt::login_of(app, &state::<State>(request).issuer_keys, settings, token).await?)
+        }
         _ => login_of_key(app, token).await?,
     };
     login.ok_or_else(|| {

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use super::clients::Application;
-use crate::app::App;
+use crate::context::App;
 use crate::keys::{KeyKind, derived_id};
 
 pub const ACCESS_PREFIX: &str = "rk_access_";

@@ -9,8 +9,9 @@ use parking_lot::Mutex;
 use rookery_actors::callback::is_public;
 use rookery_actors::model::time::Moment;
 
-use crate::app::App;
-use crate::http::problem::Problem;
+use crate::context::App;
+use crate::web::problem::Problem;
+use crate::web::state;
 
 const WRONG_KEYS_PER_MINUTE: u64 = 10;
 /// All callers together get this many times the share of one.
@@ -48,30 +49,27 @@ pub async fn spend(app: &App, request: &HttpRequest, what: &str, per_minute: u64
 
 /// Callers that have used up their wrong keys, each with the time until which none of theirs is even looked at.
 #[derive(Default)]
-pub struct Guesses(Mutex<HashMap<String, Moment>>);
+pub struct WrongKeys(Mutex<HashMap<String, Moment>>);
 
-impl Guesses {
-    /// Runs the look-up of a key that somebody typed. Only wrong keys count against the limit.
-    pub async fn check<T>(
-        &self,
-        app: &App,
-        request: &HttpRequest,
-        find: impl Future<Output = Result<Option<T>, Problem>>,
-    ) -> Result<Option<T>, Problem> {
-        let (caller, now) = (caller(request), Moment::now());
-        if self.0.lock().get(&caller).is_some_and(|until| now < *until) {
-            return Err(too_many("wrong keys"));
-        }
-        let found = find.await?;
-        if found.is_none()
-            && let Err(wait) =
-                app.router.state().take_turn(&format!("keys:{caller}"), WRONG_KEYS_PER_MINUTE, now).await?
-        {
-            let mut blocked = self.0.lock();
-            blocked.retain(|_, until| now < *until);
-            blocked.insert(caller, now + wait);
-            return Err(too_many("wrong keys"));
-        }
-        Ok(found)
+/// Runs the look-up of a key that somebody typed. Only wrong keys count against the limit.
+pub async fn check_typed_key<T>(
+    app: &App,
+    request: &HttpRequest,
+    find: impl Future<Output = Result<Option<T>, Problem>>,
+) -> Result<Option<T>, Problem> {
+    let blocked = &state::<super::State>(request).wrong_keys.0;
+    let (caller, now) = (caller(request), Moment::now());
+    if blocked.lock().get(&caller).is_some_and(|until| now < *until) {
+        return Err(too_many("wrong keys"));
     }
+    let found = find.await?;
+    if found.is_none()
+        && let Err(wait) = app.router.state().take_turn(&format!("keys:{caller}"), WRONG_KEYS_PER_MINUTE, now).await?
+    {
+        let mut blocked = blocked.lock();
+        blocked.retain(|_, until| now < *until);
+        blocked.insert(caller, now + wait);
+        return Err(too_many("wrong keys"));
+    }
+    Ok(found)
 }

@@ -12,9 +12,9 @@ use sha2::{Digest, Sha256};
 
 use super::metadata::resource_path;
 use super::sessions::{self, ACCESS_PREFIX, Code, REFRESH_PREFIX, Session};
-use crate::app::App;
-use crate::http::page::{Form, with_retry_after};
-use crate::http::problem::Problem;
+use crate::context::App;
+use crate::web::page::{Form, with_retry_after};
+use crate::web::problem::Problem;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{description}")]
@@ -82,7 +82,7 @@ fn require_same_request(app: &App, form: &Form, client_id: &str, resource: &str)
 
 #[post("/oauth/token")]
 pub async fn exchange(app: Data<App>, request: HttpRequest, payload: Payload) -> Result<HttpResponse, OAuthError> {
-    let form = Form::read(&app, &request, payload).await?;
+    let form = Form::read(&app.open_bodies, &request, payload).await?;
     let spent = || OAuthError::new("invalid_grant", "It is wrong, expired, revoked or already used; sign in again.");
     let tokens = match form.get("grant_type") {
         "authorization_code" => {
@@ -119,7 +119,7 @@ pub async fn exchange(app: Data<App>, request: HttpRequest, payload: Payload) ->
 /// RFC 7009. An unknown token is no error.
 #[post("/oauth/revoke")]
 pub async fn revoke(app: Data<App>, request: HttpRequest, payload: Payload) -> Result<HttpResponse, OAuthError> {
-    let form = Form::read(&app, &request, payload).await?;
+    let form = Form::read(&app.open_bodies, &request, payload).await?;
     require(!form.get("token").is_empty(), "invalid_request", "Send a form with the token to revoke.")?;
     if let Some((_, session)) = sessions::open(&app, REFRESH_PREFIX, form.get("token")).await? {
         session.sign_out(&app).await?;

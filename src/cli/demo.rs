@@ -12,11 +12,11 @@ use rookery_actors::model::secret::SigningSecret;
 use serde_json::{Value, json};
 use tokio::sync::mpsc;
 
-use super::client::Client;
 use super::serve::Signals;
+use crate::agent::Client;
 use crate::config::Origin;
-use crate::http::header;
-use crate::{app, config, secrets, tls};
+use crate::web::header;
+use crate::{config, secrets, server, tls};
 
 /// The configuration and the sample events.
 const SCENE: &str = include_str!("../../examples/demo/config.toml");
@@ -40,7 +40,7 @@ pub async fn demo(keep: bool) -> Result<()> {
     let (file, admin_key) = (folder.path().join(config::DEFAULT_FILE), format!("rk_admin_{}", secrets::random_token()));
     std::fs::write(&file, SCENE)?;
     let origin = Origin { file: Some(file), public_url: None, ignores_environment: true };
-    let running = app::start(config::load(&origin)?, origin, Some(admin_key.clone())).await?;
+    let running = server::start(config::load(&origin)?, origin, Some(admin_key.clone())).await?;
     let url = &running.local_url;
     println!("1. Rookery listens on {url}, and a receiver on {callback}.");
 
@@ -120,7 +120,7 @@ fn start_receiver(folder: &Path, secret: &str) -> Result<(String, mpsc::Receiver
     let made = rcgen::generate_simple_self_signed(["127.0.0.1".to_owned()])?;
     let (cert, key) = (folder.join("receiver.pem"), folder.join("receiver.key"));
     std::fs::write(&cert, made.cert.pem())?;
-    secrets::write_private(&key, &made.signing_key.serialize_pem())?;
+    crate::files::write_private(&key, &made.signing_key.serialize_pem())?;
 
     let ((sender, received), secret) =
         (mpsc::channel(16), SigningSecret::parse(secret).context("the secret is malformed")?);

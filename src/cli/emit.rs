@@ -12,9 +12,9 @@ use serde_json::value::RawValue;
 use serde_json::{Value, json};
 
 use super::Common;
-use super::client::{Client, Refused};
-use super::output::{self, say, table};
+use crate::agent::{Client, Refused};
 use crate::config::{ANY_WORKSPACE, DEFAULT_WORKSPACE};
+use crate::terminal::{self, say, table};
 
 const BATCH_EVENTS: usize = 2000;
 const BATCH_BYTES: usize = 2 * 1024 * 1024;
@@ -55,7 +55,7 @@ fn read(file: &Path) -> Result<String> {
     } else {
         bytes = std::fs::read(file).with_context(|| format!("cannot read {}", file.display()))?;
     }
-    Ok(crate::http::body::text(&bytes).ok().context("the input is not UTF-8; save it in that encoding")?.into_owned())
+    Ok(crate::web::body::text(&bytes).ok().context("the input is not UTF-8; save it in that encoding")?.into_owned())
 }
 
 /// The objects in an array, or one after the other.
@@ -103,10 +103,10 @@ impl Emit {
             self.file = self.name.take().map(Into::into);
         }
         let text = match (&self.file, &self.name) {
-            (None, Some(_)) => output::object(&self.data)?,
+            (None, Some(_)) => terminal::object(&self.data)?,
             (file, _) => read(file.as_deref().unwrap_or(Path::new("-")))?,
         };
-        let (objects, client) = (objects(&text)?, Client::connect(common)?);
+        let (objects, client) = (objects(&text)?, Client::connect(&common.target())?);
         let workspace = self.workspace.as_deref().unwrap_or(ANY_WORKSPACE);
         let target = format!(
             "/api/events?workspace={}",

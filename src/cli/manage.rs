@@ -8,8 +8,8 @@ use clap::{Args, Subcommand};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 
-use super::client::Client;
-use super::output::{self, cell, fields, json_line, say, table};
+use crate::agent::Client;
+use crate::terminal::{self, cell, fields, json_line, say, table};
 
 #[derive(Args, Default)]
 pub struct Listing {
@@ -163,12 +163,12 @@ fn target(path: &str, step: &str, query: &[(&str, &Option<String>)]) -> String {
     format!("{path}{}{}?{query}", if step.is_empty() { "" } else { "/" }, utf8_percent_encode(step, NON_ALPHANUMERIC))
 }
 
-pub struct Desk {
+pub struct Admin {
     pub client: Client,
     pub json: bool,
 }
 
-impl Desk {
+impl Admin {
     /// Prints the answer as it came, or else what `describe` makes of it and of its text.
     async fn ask(
         &self,
@@ -251,7 +251,7 @@ impl Desk {
                 }
                 let mut pins = BTreeMap::<_, Vec<Value>>::new();
                 for word in only {
-                    serde_json::from_str::<BTreeMap<String, Value>>(&output::object(&[word])?)?
+                    serde_json::from_str::<BTreeMap<String, Value>>(&terminal::object(&[word])?)?
                         .into_iter()
                         .for_each(|(filter, value)| pins.entry(filter).or_default().push(value));
                 }
@@ -320,7 +320,7 @@ impl Desk {
                 .await
             }
             Subscriptions::Test { id, data } => {
-                let data = if data.is_empty() { Value::Null } else { serde_json::from_str(&output::object(&data)?)? };
+                let data = if data.is_empty() { Value::Null } else { serde_json::from_str(&terminal::object(&data)?)? };
                 self.act(&action(&id, "test"), &json!({ "data": data }), |queued| {
                     format!("Sent. To see the attempt: rookery events show {}", cell(&queued["eventId"]))
                 })

@@ -1,11 +1,8 @@
 //! The command line.
 
-mod client;
 mod demo;
 mod emit;
-mod listen;
 mod manage;
-mod output;
 mod serve;
 mod setup;
 
@@ -16,9 +13,9 @@ use anyhow::Result;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use serde_json::json;
 
-use self::client::Client;
-use self::output::say;
+use crate::agent::{Client, Listen, Target};
 use crate::config::Origin;
+use crate::terminal::{self, say};
 
 const AFTER_HELP: &str = "With no command, Rookery serves. `rookery demo` shows the whole job in a few seconds.
 
@@ -49,6 +46,12 @@ pub struct Common {
     /// Print JSON for scripts, not tables
     #[arg(long, global = true)]
     json: bool,
+}
+
+impl Common {
+    fn target(&self) -> Target {
+        Target { config: self.config.clone(), url: self.url.clone() }
+    }
 }
 
 #[derive(Subcommand)]
@@ -86,7 +89,7 @@ enum Command {
     /// Send events, from arguments, a file or standard input
     Emit(emit::Emit),
     /// Print events as an MCP client gets them, or run a command for each
-    Listen(listen::Listen),
+    Listen(Listen),
     /// Have a running router read its catalog again
     Reload,
     /// Write a consistent copy of a running router's data folder
@@ -111,9 +114,12 @@ pub fn main() -> ExitCode {
     match actix_web::rt::System::new().block_on(run(Cli::parse())) {
         Ok(()) => ExitCode::SUCCESS,
         // As in `rookery events | head`.
-        Err(error) if error.is::<output::Closed>() => ExitCode::SUCCESS,
+        Err(error) if error.is::<terminal::Closed>() => ExitCode::SUCCESS,
         Err(error) => {
-            eprintln!("error: {}", format!("{error:#}").lines().map(output::printable).collect::<Vec<_>>().join("\n"));
+            eprintln!(
+                "error: {}",
+                format!("{error:#}").lines().map(terminal::printable).collect::<Vec<_>>().join("\n")
+            );
             ExitCode::FAILURE
         }
     }
@@ -121,7 +127,7 @@ pub fn main() -> ExitCode {
 
 async fn run(Cli { command, common, public_url }: Cli) -> Result<()> {
     let origin = Origin { file: common.config.clone(), public_url, ..Origin::default() };
-    let desk = || Client::connect(&common).map(|client| manage::Desk { client, json: common.json });
+    let admin = || Client::connect(&common.target()).map(|client| manage::Admin { client, json: common.json });
     match command.unwrap_or(Command::Serve { public_url: None }) {
         Command::Serve { public_url } => {
             serve::serve(Origin { public_url: public_url.or(origin.public_url), ..origin }).await
@@ -129,15 +135,15 @@ async fn run(Cli { command, common, public_url }: Cli) -> Result<()> {
         Command::Demo { keep } => demo::demo(keep).await,
         Command::Init { source } => setup::init(&origin, source),
         Command::Check => setup::check(&origin),
-        Command::Logins(group) => desk()?.logins(group.command).await,
-        Command::SourceKeys(group) => desk()?.keys("/api/source-keys", group.command).await,
-        Command::OperatorKeys(group) => desk()?.keys("/api/operator-keys", group.command).await,
-        Command::Subscriptions(group) => desk()?.subscriptions(group.command).await,
-        Command::Events(group) => desk()?.events(group.command).await,
+        Command::Logins(group) => admin()?.logins(group.command).await,
+        Command::SourceKeys(group) => admin()?.keys("/api/source-keys", group.command).await,
+        Command::OperatorKeys(group) => admin()?.keys("/api/operator-keys", group.command).await,
+        Command::Subscriptions(group) => admin()?.subscriptions(group.command).await,
+        Command::Events(group) => admin()?.events(group.command).await,
         Command::Emit(emit) => emit.run(&common).await,
-        Command::Listen(listen) => listen.run(&common).await,
+        Command::Listen(listen) => listen.run(&common.target()).await,
         Command::Reload => {
-            desk()?
+            admin()?
                 .act("/api/catalog/reload", &json!({}), |answer| {
                     format!("The catalog is in force, with {} types.", answer["types"])
                 })
@@ -150,7 +156,7 @@ async fn run(Cli { command, common, public_url }: Cli) -> Result<()> {
                     answer["dir"]
                 )
             };
-            desk()?.act("/api/backups", &json!({ "dir": std::path::absolute(dir)? }), report).await
+            admin()?.act("/api/backups", &json!({ "dir": std::path::absolute(dir)? }), report).await
         }
         Command::Migrate => setup::migrate(&origin).await,
         Command::Completions { shell } => {

@@ -6,9 +6,9 @@ use anyhow::{Result, bail};
 use tokio::signal::unix::{Signal, SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
-use crate::app::Running;
 use crate::config::Origin;
-use crate::{app, config, secrets};
+use crate::server::Running;
+use crate::{config, secrets, server};
 
 const SIGXFSZ: i32 = 25;
 
@@ -51,7 +51,7 @@ impl Signals {
                 _ = self.terminate.recv() => break,
                 _ = self.interrupt.recv() => break,
                 cause = running.failed() => bail!("{cause}; start Rookery again, and it carries on from its last checkpoint"),
-                _ = self.hang_up.recv() => if let Err(error) = running.app.reload().await {
+                _ = self.hang_up.recv() => if let Err(error) = running.reload().await {
                     tracing::error!("the old catalog stays in force, because {error:#}");
                 },
             }
@@ -64,7 +64,7 @@ impl Signals {
 pub async fn serve(origin: Origin) -> Result<()> {
     start_logging("warn,rookery=info,rookery_actors=info,actix_http=off");
     let signals = Signals::listen()?;
-    let running = app::start(config::load(&origin)?, origin, None).await?;
+    let running = server::start(config::load(&origin)?, origin, None).await?;
     let app = &running.app;
     tracing::info!(
         url = running.local_url,

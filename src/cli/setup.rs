@@ -5,9 +5,9 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
-use super::output::say;
 use crate::config;
 use crate::config::Origin;
+use crate::terminal::say;
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Starter {
@@ -59,7 +59,7 @@ pub fn init(origin: &Origin, starter: Option<Starter>) -> Result<()> {
 pub fn check(origin: &Origin) -> Result<()> {
     let config = config::load(origin)?;
     // A file is often checked where its secrets are not, so these do not make it wrong.
-    let sources = config.sources.iter().map(|source| crate::ingest::Provider::new(source).err());
+    let sources = config.sources.iter().map(|source| crate::sources::Provider::new(source).err());
     for error in sources.chain(config.endpoints.iter().map(|endpoint| crate::mcp::Site::new(endpoint).err())).flatten()
     {
         eprintln!("note: to start, {error:#}");

@@ -48,7 +48,7 @@ pub fn check(config: &Config, mistakes: &mut Mistakes) {
         mistakes.add("callbacks.ca_file", format!("{error:#}"));
     }
 
-    if let Some(Err(error)) = storage.postgres.as_deref().map(crate::store::postgres::Address::parse) {
+    if let Some(Err(error)) = storage.postgres.as_deref().map(super::DatabaseUrl::parse) {
         mistakes.add("storage.postgres", format!("{error:#}"));
     }
 

@@ -3,7 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use rookery_actors::model::catalog::{Catalog, Definition, EventType};
+use rookery_actors::model::catalog::{Catalog, Definition, EventType, OWN_TOOLS};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use serde_path_to_error::Segment;
@@ -228,7 +228,7 @@ pub fn tables<'a>(tree: &'a Value, path: &'a str) -> impl Iterator<Item = (Strin
 
 fn catalog(tree: &Value, folder: &Path, mistakes: &mut Mistakes) -> Catalog {
     let (mut types, mut names) = (Vec::new(), std::collections::HashSet::new());
-    let mut tools: std::collections::HashSet<_> = crate::mcp::OWN_TOOLS.map(String::from).into();
+    let mut tools: std::collections::HashSet<_> = OWN_TOOLS.map(String::from).into();
     for (path, table) in tables(tree, "events") {
         let Some(mut definition) = read::<Definition>(table.clone(), &path, mistakes) else { continue };
         mistakes.require(

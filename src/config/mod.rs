@@ -2,6 +2,7 @@
 
 mod auth;
 mod check;
+mod database;
 mod endpoint;
 mod load;
 mod source;
@@ -12,12 +13,15 @@ use std::time::Duration;
 
 use bytesize::ByteSize;
 use ipnet::IpNet;
+use rookery_actors::callback::{AddressGuard, Dialer};
 use rookery_actors::model::catalog::Catalog;
 use rookery_actors::model::dialect::DialectSetting;
+use rookery_actors::model::settings::RetryPolicy;
 use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 pub use self::auth::{Auth, Jwt, is_loopback};
+pub use self::database::DatabaseUrl;
 pub use self::endpoint::Endpoint;
 pub use self::load::{BUILT_IN, DEFAULT_FILE, Origin, load};
 pub use self::source::{Encoding, KeyForm, Names, Source};
@@ -222,11 +226,13 @@ impl Config {
 }
 
 impl Callbacks {
-    pub fn retries(&self) -> rookery_actors::model::settings::RetryPolicy {
-        rookery_actors::model::settings::RetryPolicy {
-            delays: self.retry_delays.iter().map(|delay| **delay).collect(),
-            pace: self.pace,
-        }
+    pub fn dialer(&self) -> anyhow::Result<Dialer> {
+        let guard = AddressGuard { allow_networks: self.allow_networks.clone(), allow_http: self.allow_http };
+        Ok(Dialer::new(guard, crate::tls::client(self.ca_file.as_deref())?))
+    }
+
+    pub fn retries(&self) -> RetryPolicy {
+        RetryPolicy { delays: self.retry_delays.iter().map(|delay| **delay).collect(), pace: self.pace }
     }
 }
 

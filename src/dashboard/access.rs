@@ -6,8 +6,8 @@ use super::{Outcome, Visit, done, show};
 use crate::admin::keys::{KeyView, NewKey};
 use crate::admin::logins::{LoginFilter, LoginView, NewLogin};
 use crate::admin::{Page, keys, logins};
-use crate::http::problem::Problem;
 use crate::keys::KeyKind;
+use crate::web::problem::Problem;
 
 #[derive(Template)]
 #[template(path = "dashboard/logins.html")]

@@ -7,7 +7,7 @@ use actix_web::web::Data;
 use parking_lot::Mutex;
 use rookery_actors::model::history::Verdict;
 
-use crate::app::App;
+use crate::context::App;
 
 const EVERY: Duration = Duration::from_secs(2);
 /// An hour of them.
@@ -28,7 +28,7 @@ struct Sample {
 #[derive(Default)]
 pub struct Samples(Mutex<VecDeque<Sample>>);
 
-pub async fn sample(app: Data<App>) {
+pub async fn sample(app: Data<App>, state: Data<super::State>) {
     let (metrics, mut before) = (app.router.metrics(), [0; 4]);
     loop {
         tokio::time::sleep(EVERY).await;
@@ -43,8 +43,7 @@ pub async fn sample(app: Data<App>) {
             lost,
         ];
         let [accepted, delivered, failed, lost] = std::array::from_fn(|index| totals[index] - before[index]);
-        let ([latency_sum_ms, latency_most_ms], mut samples) =
-            (metrics.take_latency_ms(), app.dashboard.samples.0.lock());
+        let ([latency_sum_ms, latency_most_ms], mut samples) = (metrics.take_latency_ms(), state.samples.0.lock());
         if samples.len() == SAMPLES {
             samples.pop_front();
         }

@@ -16,11 +16,11 @@ use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode
 
 pub use self::charts::sample;
 use crate::admin::{Operator, Paging};
-use crate::app::App;
-use crate::http::page;
-use crate::http::page::Form;
-use crate::http::problem::Problem;
+use crate::context::App;
 use crate::keys::KeyKind;
+use crate::web::page;
+use crate::web::page::Form;
+use crate::web::problem::Problem;
 
 const HOME: &str = "/dashboard";
 const ROWS: usize = 50;
@@ -35,7 +35,7 @@ const SECTIONS: [(&str, &str); 7] = [
 ];
 
 #[derive(Default)]
-pub struct Memory {
+pub struct State {
     samples: charts::Samples,
     logos: logos::Logos,
 }
@@ -47,6 +47,7 @@ pub fn routes(routes: &mut ServiceConfig) {
 /// One request of an operator who is signed in.
 struct Visit<'a> {
     app: &'a App,
+    state: &'a State,
     operator: Operator,
     path: &'a str,
     section: &'a str,
@@ -72,8 +73,8 @@ async fn serve(app: &App, request: &HttpRequest, payload: Payload) -> Outcome {
         .map(|step| percent_decode_str(step).decode_utf8_lossy())
         .collect();
     let (steps, is_post): (Vec<_>, _) = (steps.iter().map(AsRef::as_ref).collect(), request.method() == Method::POST);
-    let form = if is_post { Form::read(app, request, payload).await? } else { Form::default() };
-    if is_post && page::is_cross_site(app, request) {
+    let form = if is_post { Form::read(&app.open_bodies, request, payload).await? } else { Form::default() };
+    if is_post && page::is_cross_site(&app.public_url, request) {
         return Err(Problem::forbidden("This form was sent from another site, so nothing was done."));
     } else if is_post && steps == ["sign-in"] {
         return session::sign_in(app, request, &form).await;
@@ -92,6 +93,7 @@ async fn serve(app: &App, request: &HttpRequest, payload: Payload) -> Outcome {
     }
     let visit = &Visit {
         app,
+        state: crate::web::state(request),
         operator,
         path: request.uri().path(),
         section: steps.first().unwrap_or(&""),

@@ -28,11 +28,11 @@ pub(super) async fn overview(v: &Visit<'_>) -> Outcome {
     let mut refusals = recent::refusals(v.app, v.operator.workspace()).await?;
     refusals.truncate(5);
     let trouble =
-        router.reader().log.health().await.err().map(|error| crate::http::problem::Problem::from(error).detail);
+        router.reader().log.health().await.err().map(|error| crate::web::problem::Problem::from(error).detail);
     let mut page = Overview { v, tiles: Vec::new(), span: String::new(), charts: Vec::new(), refusals, trouble };
     // The figures cover all workspaces.
     if v.operator.workspace().is_none() {
-        let (bounds, (span, charts)) = (router.reader().log.bounds().await?, v.app.dashboard.samples.charts());
+        let (bounds, (span, charts)) = (router.reader().log.bounds().await?, v.state.samples.charts());
         (page.span, page.charts) = (humantime::format_duration(span).to_string(), charts);
         page.tiles = vec![
             ("Webhooks", metrics.subscriptions.get().to_string()),

@@ -10,10 +10,11 @@ use serde::{Deserialize, Serialize};
 
 use super::{HOME, Outcome};
 use crate::admin::Operator;
-use crate::app::App;
-use crate::http::page;
-use crate::http::page::Form;
-use crate::http::problem::Problem;
+use crate::auth::check_typed_key;
+use crate::context::App;
+use crate::web::page;
+use crate::web::page::Form;
+use crate::web::problem::Problem;
 
 const COOKIE: &str = "rookery_session";
 const LIFETIME: Duration = Duration::from_secs(12 * 3600);
@@ -54,14 +55,21 @@ pub async fn sign_in(app: &App, request: &HttpRequest, posted: &Form) -> Outcome
         .filter(|next| next.starts_with(HOME) && next.bytes().all(|byte| byte.is_ascii_graphic()))
         .unwrap_or(HOME);
     let key = posted.get("key").trim();
-    if app.auth.guesses.check(app, request, async { Ok(Operator::find(app, key).await?) }).await?.is_none() {
+    if check_typed_key(app, request, async { Ok(Operator::find(app, key).await?) }).await?.is_none() {
         return Ok(form(next, "That is neither the admin key nor an operator key."));
     }
     let session =
         Session { key: key.into(), csrf: crate::secrets::random_token(), expires_at: Moment::now() + LIFETIME };
-    Ok(page::set_cookie(app, request, page::see_other(next), HOME, COOKIE, &app.sealer.ticket(COOKIE, &session)))
+    Ok(page::set_cookie(
+        &app.public_url,
+        request,
+        page::see_other(next),
+        HOME,
+        COOKIE,
+        &app.sealer.ticket(COOKIE, &session),
+    ))
 }
 
 pub fn sign_out(app: &App, request: &HttpRequest) -> HttpResponse {
-    page::set_cookie(app, request, page::see_other(HOME), HOME, COOKIE, "")
+    page::set_cookie(&app.public_url, request, page::see_other(HOME), HOME, COOKIE, "")
 }

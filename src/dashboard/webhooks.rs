@@ -11,7 +11,7 @@ use crate::admin::events::{Delivery, EventView};
 use crate::admin::recent::EndedView;
 use crate::admin::subscriptions::SubscriptionFilter;
 use crate::admin::{actions, debug, events, recent, subscriptions};
-use crate::http::problem::Problem;
+use crate::web::problem::Problem;
 
 const RECENT_EVENTS: usize = 20;
 

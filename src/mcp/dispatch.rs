@@ -10,8 +10,8 @@ use serde_json::{Value, json};
 
 use super::rpc::{Call, Fault};
 use super::upstream::{Link, SESSION_HEADER};
-use super::{Station, events, handshake, json_response, sse, suggest, tools};
-use crate::app::App;
+use super::{WorkerSite, events, handshake, json_response, sse, suggest, tools};
+use crate::context::App;
 
 /// One HTTP request, with all that is known of who sent it.
 pub struct Exchange<'a> {
@@ -27,15 +27,15 @@ pub struct Exchange<'a> {
 impl<'a> Exchange<'a> {
     pub(super) fn new(
         app: &'a Data<App>,
-        station: &'a Station,
+        worker: &'a WorkerSite,
         request: &'a HttpRequest,
         login: Option<&'a Login>,
     ) -> Self {
-        let site = &station.site;
+        let site = &worker.site;
         let link = site
             .upstream
             .as_ref()
-            .zip(station.line.as_ref())
+            .zip(worker.line.as_ref())
             .map(|(upstream, line)| Link::new(app, &site.endpoint, upstream, line, request, login));
         Self { app, request, reader: login.filter(|_| site.endpoint.events), link, has_login: login.is_some() }
     }

@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 
 use super::rpc::{CLIENT_KEY, Call};
 use super::{handshake, params};
-use crate::app::App;
+use crate::context::App;
 
 const TYPES_PER_PAGE: usize = 100;
 const POLL_EVENTS: u64 = 100;

@@ -22,13 +22,12 @@ use serde_json::Value;
 
 use self::dispatch::Exchange;
 use self::rpc::Fault;
-pub use self::tools::OWN_TOOLS;
 use self::upstream::Upstream;
-use crate::app::App;
+use crate::auth;
 use crate::config::Endpoint;
-use crate::http::problem::Problem;
-use crate::http::{JSON, body};
-use crate::{auth, http, keys};
+use crate::context::App;
+use crate::web::problem::Problem;
+use crate::web::{JSON, bearer, body, header};
 
 /// The official SDKs' own limit.
 const REQUEST_BYTES: usize = 4 * 1024 * 1024;
@@ -47,34 +46,36 @@ impl Site {
 }
 
 /// A site on one worker thread, which has its own connections to the upstream.
-struct Station {
+struct WorkerSite {
     site: Arc<Site>,
     line: Option<std::rc::Rc<Line>>,
 }
 
-pub fn routes(routes: &mut ServiceConfig, app: &App) {
-    for site in &app.sites {
+pub fn routes(routes: &mut ServiceConfig, app: &App, sites: &[Arc<Site>]) {
+    for site in sites {
         let line =
             site.upstream.as_ref().map(|upstream| app.router.callbacks().dialer.unguarded().line(&upstream.url).into());
         routes.service(
-            web::resource(&site.endpoint.path).app_data(Data::new(Station { site: site.clone(), line })).to(endpoint),
+            web::resource(&site.endpoint.path)
+                .app_data(Data::new(WorkerSite { site: site.clone(), line }))
+                .to(endpoint),
         );
     }
 }
 
-async fn endpoint(app: Data<App>, station: Data<Station>, request: HttpRequest, payload: Payload) -> HttpResponse {
+async fn endpoint(app: Data<App>, worker: Data<WorkerSite>, request: HttpRequest, payload: Payload) -> HttpResponse {
     let origin = request.headers().get(header::ORIGIN);
     if origin.is_some_and(|origin| !app.origins.iter().any(|allowed| allowed == origin)) {
         return refuse(&Problem::forbidden(
             "This Origin is not allowed; the operator can add it to server.allowed_origins.",
         ));
     }
-    let mut response = serve(&app, &station, &request, payload).await.unwrap_or_else(|problem| refuse(&problem));
+    let mut response = serve(&app, &worker, &request, payload).await.unwrap_or_else(|problem| refuse(&problem));
     let (status, headers) = (response.status(), response.headers_mut());
     match status {
         StatusCode::UNAUTHORIZED => drop(headers.insert(
             header::WWW_AUTHENTICATE,
-            auth::challenge(&app, &station.site.endpoint.path, !keys::bearer(&request).is_empty()),
+            auth::challenge(&app, &worker.site.endpoint.path, !bearer(&request).is_empty()),
         )),
         StatusCode::METHOD_NOT_ALLOWED => drop(headers.insert(header::ALLOW, HeaderValue::from_static("POST"))),
         _ => {}
@@ -104,12 +105,12 @@ fn json_response(status: StatusCode, body: String) -> HttpResponse {
 
 async fn serve(
     app: &Data<App>,
-    station: &Station,
+    worker: &WorkerSite,
     request: &HttpRequest,
     payload: Payload,
 ) -> Result<HttpResponse, Problem> {
-    let (endpoint, method) = (&station.site.endpoint, request.method());
-    let is_in_session = station.line.is_some() && request.headers().contains_key(upstream::SESSION_HEADER);
+    let (endpoint, method) = (&worker.site.endpoint, request.method());
+    let is_in_session = worker.line.is_some() && request.headers().contains_key(upstream::SESSION_HEADER);
     if method == Method::OPTIONS {
         let asked = request
             .headers()
@@ -127,7 +128,7 @@ async fn serve(
         ));
     }
     let login = if endpoint.login { Some(auth::authenticate(app, request, &endpoint.path).await?) } else { None };
-    let exchange = Exchange::new(app, station, request, login.as_ref());
+    let exchange = Exchange::new(app, worker, request, login.as_ref());
     if method != Method::POST {
         return Ok(exchange.pass_bodiless().await);
     }
@@ -141,7 +142,7 @@ async fn serve(
     match parsed {
         Err(error) => malformed(-32700, &format!("The body is not JSON: {error}.")),
         Ok(Value::Array(messages)) => {
-            if http::header(request, "mcp-protocol-version").is_some_and(|version| version != "2025-03-26")
+            if header(request, "mcp-protocol-version").is_some_and(|version| version != "2025-03-26")
                 || !(1..=BATCH_CALLS).contains(&messages.len())
             {
                 return malformed(

@@ -9,7 +9,7 @@ use rookery_actors::model::url::CallbackUrl;
 use rookery_actors::reader::Resume;
 use serde_json::Value;
 
-use crate::app::App;
+use crate::context::App;
 
 pub fn string<'a>(params: &'a Value, path: &str) -> Result<&'a str, Refusal> {
     let value = path.split('.').fold(params, |value, key| &value[key]);

@@ -9,7 +9,7 @@ use rookery_actors::model::json::excerpt;
 use rookery_actors::model::refusal::Refusal;
 use serde_json::{Value, json};
 
-use crate::http::header;
+use crate::web::header;
 
 /// The revision without `initialize`, where each request describes itself.
 pub const STATELESS: &str = "2026-07-28";

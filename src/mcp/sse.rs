@@ -20,8 +20,8 @@ use serde_json::{Value, json};
 use super::params;
 use super::rpc::Call;
 use super::upstream::Link;
-use crate::app::App;
-use crate::http::frames::{frame, one_line};
+use crate::context::App;
+use crate::web::frames::{frame, one_line};
 
 /// The Events specification recommends this; proxies close idle connections from a minute on.
 pub const HEARTBEAT: Duration = Duration::from_secs(30);

@@ -7,7 +7,7 @@ use rookery_actors::model::scope::WEBHOOK_SCOPE;
 use serde_json::{Map, Value, json};
 
 use super::rpc::Call;
-use crate::app::App;
+use crate::context::App;
 
 const META_KEY: &str = "rookery/suggestedSubscriptions";
 

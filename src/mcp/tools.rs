@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use rookery_actors::model::catalog::{Catalog, EventType, FetchTool};
+use rookery_actors::model::catalog::{Catalog, EventType, FetchTool, GET_TOOL, OWN_TOOLS, RECENT_TOOL};
 use rookery_actors::model::event::{Event, EventId};
 use rookery_actors::model::json::{excerpt, quote};
 use rookery_actors::model::login::Login;
@@ -11,11 +11,7 @@ use serde_json::{Value, json};
 
 use super::params;
 use super::rpc::Call;
-use crate::app::App;
-
-const RECENT: &str = "events_recent";
-const GET: &str = "events_get";
-pub const OWN_TOOLS: [&str; 2] = [RECENT, GET];
+use crate::context::App;
 
 const RECENT_EVENTS: u64 = 10;
 const MOST_RECENT_EVENTS: u64 = 100;
@@ -48,14 +44,14 @@ pub fn list(app: &App, login: &Login) -> Vec<Value> {
     let get = json!({ "eventId": { "type": "string" }, "name": name });
     let mut tools = vec![
         describe(
-            RECENT,
+            RECENT_TOOL,
             "Recent events",
             "Lists the latest events, newest first: those of one type, or without `name` those of every type.",
             recent,
             &[],
         ),
         describe(
-            GET,
+            GET_TOOL,
             "Get an event",
             "Returns one event with its whole payload, even if its webhook was shortened or too large to send.",
             get,
@@ -90,8 +86,8 @@ pub async fn call(app: &App, login: &Login, call: &Call) -> Result<String, Refus
     let (name, input, catalog) =
         (params::string(&call.params, "name")?, params::arguments(&call.params), app.router.catalog());
     let found = match (name, fetch_tools(&catalog).find(|(_, tool)| tool.name == name)) {
-        (RECENT, _) => recent(app, login, input).await,
-        (GET, _) => get(app, login, input).await,
+        (RECENT_TOOL, _) => recent(app, login, input).await,
+        (GET_TOOL, _) => get(app, login, input).await,
         (_, Some((kind, tool))) => fetch(app, login, kind, tool, &input[&tool.argument]).await,
         (_, None) => {
             return Err(Refusal::Invalid(format!(

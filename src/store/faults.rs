@@ -126,7 +126,7 @@ impl Rig {
 
     /// With no retries, so that an attempt which counts as failed loses its event.
     async fn router(&self, fault: impl Fault) -> Router {
-        let mut settings = crate::app::settings(&Default::default(), 64);
+        let mut settings = crate::server::settings(&Default::default(), 64);
         settings.retries.delays.clear();
         let router = Router::start(Parts {
             settings,

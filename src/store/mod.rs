@@ -11,7 +11,6 @@ pub mod postgres;
 mod recent;
 mod turns;
 
-use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
@@ -75,11 +74,6 @@ fn require_format(store: &str, found: u64) -> Result<()> {
         );
     }
     Ok(())
-}
-
-/// Makes new names in a folder durable.
-pub fn sync_folder(folder: &Path) -> std::io::Result<()> {
-    std::fs::File::open(folder)?.sync_all()
 }
 
 /// The first `limit` of the positions in that order, each once.

@@ -25,10 +25,10 @@ use self::bridge::Session;
 pub use self::reply::Reply;
 use super::handshake::server_info;
 use super::rpc::{CAPABILITIES_KEY, CLIENT_KEY, Call, Fault, STATELESS, VERSION_KEY};
-use crate::app::App;
 use crate::config::{ANY_WORKSPACE, Endpoint, secret_from};
-use crate::http;
-use crate::http::JSON;
+use crate::context::App;
+use crate::web;
+use crate::web::JSON;
 
 pub const SESSION_HEADER: HeaderName = HeaderName::from_static("mcp-session-id");
 /// How long what was learnt of the upstream is believed.
@@ -184,7 +184,7 @@ impl<'a> Link<'a> {
         let request = passed.fold(self.caller.request(self.request.method().clone()), |request, (name, value)| {
             request.append_header((name.clone(), value.clone()))
         });
-        let Some(ticket) = http::header(self.request, SESSION_HEADER.as_str()) else { return Ok(request) };
+        let Some(ticket) = web::header(self.request, SESSION_HEADER.as_str()) else { return Ok(request) };
         Ok(request.insert_header((
             SESSION_HEADER,
             self.app.sealer.redeem::<String>(&self.session_purpose(), ticket).ok_or_else(Fault::unknown_session)?,

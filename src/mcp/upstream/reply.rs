@@ -10,9 +10,9 @@ use serde_json::Value;
 
 use super::bridge::Pending;
 use super::{SESSION_HEADER, unavailable};
-use crate::http::frames::{Frame, Splitter};
 use crate::mcp::rpc::Fault;
 use crate::mcp::sse;
+use crate::web::frames::{Frame, Splitter};
 
 /// The most of one message that is held, where it has to be read to be passed on.
 const MESSAGE_BYTES: usize = 64 * 1024 * 1024;
@@ -159,7 +159,7 @@ impl Reply {
             };
         }
         let mut response =
-            if is_stream { sse::head() } else { HttpResponse::build(status).content_type(crate::http::JSON).take() };
+            if is_stream { sse::head() } else { HttpResponse::build(status).content_type(crate::web::JSON).take() };
         Ok(response.streaming(self.response.map_err(std::io::Error::other).take_until(self.end)))
     }
 }

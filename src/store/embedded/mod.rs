@@ -13,8 +13,7 @@ mod tests;
 mod threads;
 mod writer;
 
-use std::fs::{DirBuilder, File, TryLockError};
-use std::os::unix::fs::DirBuilderExt;
+use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -22,8 +21,8 @@ use anyhow::{Context, Result, bail};
 
 pub use self::log::EmbeddedLog;
 pub use self::state::EmbeddedState;
-use super::sync_folder;
 use crate::config::Storage;
+use crate::files::{private_folder, sync_folder, write_private};
 use crate::secrets;
 use crate::secrets::Sealer;
 
@@ -36,16 +35,6 @@ pub struct Embedded {
     pub sealer: Sealer,
     dir: PathBuf,
     _lock: File,
-}
-
-/// Makes a folder that only its owner can enter.
-pub fn private_folder(dir: &Path) -> Result<()> {
-    DirBuilder::new()
-        .recursive(true)
-        .mode(0o700)
-        .create(dir)
-        .with_context(|| format!("cannot make the folder {}", dir.display()))?;
-    Ok(dir.canonicalize()?.parent().map_or(Ok(()), sync_folder)?)
 }
 
 impl Embedded {
@@ -103,7 +92,7 @@ impl Embedded {
             EmbeddedState::restore(dump, &dir.join("state"), &sealer)?;
             for name in [secrets::ADMIN_FILE, secrets::SECRET_FILE].into_iter().filter(|name| from.join(name).exists())
             {
-                secrets::write_private(&dir.join(name), std::fs::read_to_string(from.join(name))?.trim())?;
+                write_private(&dir.join(name), std::fs::read_to_string(from.join(name))?.trim())?;
             }
             std::fs::remove_file(dir.join(UNFINISHED))?;
             Ok(sync_folder(&dir)?)

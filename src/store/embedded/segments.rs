@@ -18,7 +18,8 @@ use rookery_actors::model::cursor::{Epochs, Position};
 use rookery_actors::model::event::Event;
 
 use super::reopening::Reopening;
-use crate::store::{FORMAT, codec, require_format, sync_folder};
+use crate::files::sync_folder;
+use crate::store::{FORMAT, codec, require_format};
 
 /// Blocks of events, each under the position of its last.
 const BLOCKS: TableDefinition<Position, &[u8]> = TableDefinition::new("blocks");

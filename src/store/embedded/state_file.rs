@@ -12,8 +12,9 @@ use rookery_actors::model::subscription::{Subscription, SubscriptionId};
 use rookery_actors::store::Document;
 
 use super::tables::Tables;
+use crate::files::sync_folder;
 use crate::secrets::Sealer;
-use crate::store::{FORMAT, codec, require_format, sync_folder};
+use crate::store::{FORMAT, codec, require_format};
 
 const SUBSCRIPTION: &[u8] = b"s";
 const PROGRESS: &[u8] = b"p";

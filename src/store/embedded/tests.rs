@@ -220,6 +220,6 @@ async fn a_log_that_cannot_keep_up_refuses_and_loses_nothing() {
         tokio::join!(tokio::task::unconstrained(appends), async { power.is_stalled.store(false, SeqCst) });
     let refused = results.iter().filter(|result| matches!(result, Err(StoreError::Busy))).count();
     assert_eq!((refused, log.bounds().await.unwrap().head), (13, 67));
-    let response = actix_web::ResponseError::error_response(&crate::http::problem::Problem::from(StoreError::Busy));
+    let response = actix_web::ResponseError::error_response(&crate::web::problem::Problem::from(StoreError::Busy));
     assert!(response.status() == 429 && response.headers().contains_key("retry-after"));
 }

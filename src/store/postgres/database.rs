@@ -1,10 +1,9 @@
-//! Connections to PostgreSQL: the URL, TLS, pools and reconnection.
+//! Connections to PostgreSQL: sessions, pools and reconnection.
 
-use std::path::Path;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Context, Result, anyhow};
 use deadpool_postgres::{Connect, Manager, ManagerConfig, Object, Pool};
 use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
@@ -12,10 +11,11 @@ use rookery_actors::store::{StoreError, StoreResult};
 use tokio::runtime::Handle;
 use tokio::sync::mpsc;
 use tokio::task::JoinHandle;
-use tokio_postgres::config::{Host, SslMode};
 use tokio_postgres::types::ToSql;
 use tokio_postgres::{AsyncMessage, Client, Config, Notification, Row};
 use tokio_postgres_rustls::MakeRustlsConnect;
+
+use crate::config::DatabaseUrl;
 
 /// The longest wait for a connection, and for the work on one.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
@@ -31,7 +31,7 @@ const SESSION: &str = "
 
 pub type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
 
-/// Where the database is, and how its certificate is checked.
+/// What it takes to connect.
 #[derive(Clone)]
 pub struct Address {
     config: Config,
@@ -39,36 +39,10 @@ pub struct Address {
 }
 
 impl Address {
-    /// No error repeats the URL, which may hold a password.
     pub fn parse(url: &str) -> Result<Self> {
-        let (base, query) = url.split_once('?').unwrap_or((url, ""));
-        if !base.starts_with("postgres://") && !base.starts_with("postgresql://") {
-            bail!("give a URL such as \"postgres://user:password@host/database\"");
-        }
-        let (mut others, mut mode, mut roots) = (Vec::new(), None, None);
-        for pair in query.split('&').filter(|pair| !pair.is_empty()) {
-            match pair.split_once('=') {
-                Some(("sslmode", value)) => mode = Some(value),
-                Some(("sslrootcert", "system")) => {}
-                Some(("sslrootcert", file)) => roots = Some(percent_encoding::percent_decode_str(file).decode_utf8()?),
-                _ => others.push(pair),
-            }
-        }
-        let mut config: Config = format!("{base}?{}", others.join("&")).trim_end_matches('?').parse()?;
-        let is_local = |host: &Host| match host {
-            Host::Tcp(name) => name == "localhost" || name.parse().is_ok_and(|ip: std::net::IpAddr| ip.is_loopback()),
-            Host::Unix(_) => true,
-        };
-        let mode = match mode {
-            Some("disable") => SslMode::Disable,
-            None if roots.is_none() && config.get_hosts().iter().all(is_local) => SslMode::Disable,
-            None | Some("require" | "verify-ca" | "verify-full") => SslMode::Require,
-            Some(other) => bail!("sslmode is {other:?}; give \"verify-full\" or \"disable\""),
-        };
-        config.ssl_mode(mode).connect_timeout(CONNECT_TIMEOUT).keepalives_idle(Duration::from_secs(10));
-        config.tcp_user_timeout(Duration::from_secs(10));
-        let mut tls = crate::tls::client(roots.as_deref().map(Path::new))?;
-        tls.alpn_protocols = vec![b"postgresql".into()];
+        let DatabaseUrl { mut config, tls } = DatabaseUrl::parse(url)?;
+        config.connect_timeout(CONNECT_TIMEOUT);
+        config.keepalives_idle(Duration::from_secs(10)).tcp_user_timeout(Duration::from_secs(10));
         Ok(Self { config, tls: MakeRustlsConnect::new(tls) })
     }
 
@@ -184,25 +158,4 @@ pub fn keep_if_sound<T>(connection: Object, outcome: Result<T>) -> StoreResult<T
         drop(Object::take(connection));
         StoreError::failed(error)
     })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn tls_is_required_beyond_this_machine_unless_the_url_says_otherwise() {
-        for (url, expected) in [
-            ("postgres://u:p@db.example.com/d", SslMode::Require),
-            ("postgres://u@localhost,db.example.com/d?target_session_attrs=read-write", SslMode::Require),
-            ("postgres://u@db.example.com/d?sslmode=disable", SslMode::Disable),
-            ("postgresql://u@127.0.0.1:5433/d", SslMode::Disable),
-            ("postgresql://u@127.0.0.1/d?sslmode=verify-full&sslrootcert=system", SslMode::Require),
-        ] {
-            assert_eq!(Address::parse(url).unwrap().config.get_ssl_mode(), expected, "{url}");
-        }
-        for url in ["mysql://u:hunter2@h/d", "postgres://u:hunter2@h/d?sslmode=prefer", "postgres://u:hunter2@h:x/d"] {
-            assert!(!format!("{:#}", Address::parse(url).err().unwrap()).contains("hunter2"));
-        }
-    }
 }

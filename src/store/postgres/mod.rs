@@ -19,8 +19,7 @@ use rookery_actors::model::cursor::Epochs;
 use rookery_actors::model::subscription::Partitions;
 
 pub use self::cluster::Node;
-pub use self::database::Address;
-use self::database::Database;
+use self::database::{Address, Database};
 use self::leases::Leases;
 use self::log::PostgresLog;
 use self::mail::Post;

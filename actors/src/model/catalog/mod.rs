@@ -14,6 +14,11 @@ pub use self::filter::{Field, Filter, FilterDefinition, Op, Term};
 use self::keep::Keep;
 use crate::model::refusal::Refusal;
 
+pub const RECENT_TOOL: &str = "events_recent";
+pub const GET_TOOL: &str = "events_get";
+/// The tools of every router, whose names no fetch tool can have.
+pub const OWN_TOOLS: [&str; 2] = [RECENT_TOOL, GET_TOOL];
+
 /// An event type as the configuration gives it.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
 #[serde(deny_unknown_fields)]

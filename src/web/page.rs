@@ -2,12 +2,11 @@
 
 use actix_web::http::{StatusCode, header};
 use actix_web::web::Payload;
-use actix_web::{HttpRequest, HttpResponse, get};
+use actix_web::{HttpRequest, HttpResponse};
 use askama::Template;
 
-use super::body::SMALL_BYTES;
+use super::body::{Bodies, SMALL_BYTES};
 use super::problem::Problem;
-use crate::app::App;
 
 /// No script runs, and nothing comes from elsewhere.
 const POLICY: &str = "default-src 'none'; style-src 'self'; img-src 'self'; base-uri 'none'; frame-ancestors 'none'";
@@ -52,16 +51,6 @@ pub fn see_other(location: &str) -> HttpResponse {
         .finish()
 }
 
-#[get("/assets/{name}")]
-pub async fn asset(name: actix_web::web::Path<String>) -> Result<HttpResponse, Problem> {
-    let (kind, text) = match name.as_str() {
-        "style.css" => ("text/css; charset=utf-8", include_str!("../../assets/style.css")),
-        "icon.svg" => ("image/svg+xml", include_str!("../../assets/icon.svg")),
-        _ => return Err(Problem::not_found("There is no such file.")),
-    };
-    Ok(HttpResponse::Ok().content_type(kind).insert_header((header::CACHE_CONTROL, "max-age=300")).body(text))
-}
-
 /// The fields of a query or of a posted form.
 #[derive(Default)]
 pub struct Form(Vec<(String, String)>);
@@ -71,8 +60,8 @@ impl Form {
         Self(url::form_urlencoded::parse(bytes).into_owned().collect())
     }
 
-    pub async fn read(app: &App, request: &HttpRequest, payload: Payload) -> Result<Self, Problem> {
-        Ok(Self::new(&app.open_bodies.read(request, payload, SMALL_BYTES).await?.decompressed()?))
+    pub async fn read(bodies: &Bodies, request: &HttpRequest, payload: Payload) -> Result<Self, Problem> {
+        Ok(Self::new(&bodies.read(request, payload, SMALL_BYTES).await?.decompressed()?))
     }
 
     pub fn all<'a>(&'a self, name: &str) -> impl Iterator<Item = &'a str> {
@@ -101,7 +90,7 @@ pub fn cookie<'a>(request: &'a HttpRequest, name: &str) -> Option<&'a str> {
 
 /// Sets a cookie for the routes under `path`, or with an empty value removes it.
 pub fn set_cookie(
-    app: &App,
+    public_url: &str,
     request: &HttpRequest,
     mut response: HttpResponse,
     path: &str,
@@ -109,8 +98,7 @@ pub fn set_cookie(
     value: &str,
 ) -> HttpResponse {
     let connection = request.connection_info();
-    let is_secure =
-        connection.scheme() == "https" || app.public_url.strip_prefix("https://") == Some(connection.host());
+    let is_secure = connection.scheme() == "https" || public_url.strip_prefix("https://") == Some(connection.host());
     let cookie = format!(
         "{name}={value}; Path={path}; HttpOnly; SameSite=Lax{}{}",
         if is_secure { "; Secure" } else { "" },
@@ -121,9 +109,9 @@ pub fn set_cookie(
 }
 
 /// Whether a browser says that another site made this request.
-pub fn is_cross_site(app: &App, request: &HttpRequest) -> bool {
+pub fn is_cross_site(public_url: &str, request: &HttpRequest) -> bool {
     let is_own = |origin: &str| {
-        origin == app.public_url
+        origin == public_url
             || origin.split_once("://").is_some_and(|(_, host)| host == request.connection_info().host())
     };
     match super::header(request, "sec-fetch-site") {

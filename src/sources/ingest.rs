@@ -1,8 +1,5 @@
 //! `POST /ingest` and `POST /ingest/{source}`: takes events from sources, whole or not at all.
 
-mod parse;
-mod provider;
-
 use std::fmt::Write;
 
 use actix_web::web::{Data, Path, Payload, ServiceConfig};
@@ -12,15 +9,14 @@ use rookery_actors::model::json::excerpt;
 use rookery_actors::model::time::Moment;
 use rookery_actors::router::Topic;
 
-use self::parse::Intake;
-pub use self::parse::timestamp;
-pub use self::provider::Provider;
-use self::provider::Taken;
-use crate::app::App;
+use super::State;
+use super::parse::{self, Intake};
+use super::provider::Taken;
 use crate::config::DEFAULT_WORKSPACE;
-use crate::http::problem::Problem;
-use crate::http::{JSON, body};
-use crate::keys::{Key, KeyKind, bearer};
+use crate::context::App;
+use crate::keys::{Key, KeyKind};
+use crate::web::problem::Problem;
+use crate::web::{JSON, bearer, body};
 
 #[derive(utoipa::OpenApi)]
 #[openapi(paths(ingest, ingest_from_provider))]
@@ -41,15 +37,20 @@ pub fn routes(routes: &mut ServiceConfig) {
     responses((status = 202, description = "The events are on disk. `events` has each one's `eventId` and `status`, in request order.", body = Object)),
 )]
 #[post("/ingest")]
-async fn ingest(app: Data<App>, request: HttpRequest, payload: Payload) -> Result<HttpResponse, Problem> {
+async fn ingest(
+    app: Data<App>,
+    state: Data<State>,
+    request: HttpRequest,
+    payload: Payload,
+) -> Result<HttpResponse, Problem> {
     let Some(key) = Key::find(app.router.directory(), KeyKind::Source, bearer(&request)).await? else {
         let problem =
             Problem::unauthorized("Send a source key as `Authorization: Bearer KEY`; POST /api/source-keys makes one.");
-        return Err(refused(&app, None, "an unknown key", problem));
+        return Err(refused(&app, &state, None, "an unknown key", problem));
     };
     take(&app, &request, payload, &key.workspace)
         .await
-        .map_err(|problem| refused(&app, Some(&key.workspace), &format!("source key {}", key.name), problem))
+        .map_err(|problem| refused(&app, &state, Some(&key.workspace), &format!("source key {}", key.name), problem))
 }
 
 /// Stores the events of a request whose sender may write to `workspace`.
@@ -81,13 +82,15 @@ pub async fn take(
 #[post("/ingest/{source}")]
 async fn ingest_from_provider(
     app: Data<App>,
+    state: Data<State>,
     source: Path<String>,
     request: HttpRequest,
     payload: Payload,
 ) -> Result<HttpResponse, Problem> {
-    let Some(provider) = app.providers.get(&*source) else {
+    let Some(provider) = state.providers.get(&*source) else {
         return Err(refused(
             &app,
+            &state,
             None,
             "an unknown source",
             Problem::not_found(format!("There is no source {}; add it under [[sources]].", excerpt(&source))),
@@ -110,7 +113,7 @@ async fn ingest_from_provider(
             Taken::Event(event) => store(&app, vec![*event]).await,
             Taken::Echo(answer) => Ok(answer),
             Taken::Ignored(name) => {
-                app.ignored_events.get_or_create(&[("source", source.clone())]).inc();
+                state.ignored_events.get_or_create(&[("source", source.clone())]).inc();
                 app.router.notice(
                     Topic::IgnoredType,
                     workspace,
@@ -124,7 +127,7 @@ async fn ingest_from_provider(
     // Linear counts every status but 200 as a failure.
     take.await
         .map(|answer| HttpResponse::Ok().content_type(JSON).body(answer))
-        .map_err(|problem| refused(&app, workspace, &who(), problem))
+        .map_err(|problem| refused(&app, &state, workspace, &who(), problem))
 }
 
 /// Returns the answer's body.
@@ -145,14 +148,14 @@ async fn store(app: &App, events: Vec<Event>) -> Result<String, Problem> {
 }
 
 /// Tells the operator of a refusal.
-fn refused(app: &App, workspace: Option<&str>, who: &str, problem: Problem) -> Problem {
+fn refused(app: &App, state: &State, workspace: Option<&str>, who: &str, problem: Problem) -> Problem {
     let reason = match problem.status {
         401 | 403 => "not_allowed",
         413 => "too_large",
         429 | 503 => "unavailable",
         _ => "invalid",
     };
-    app.refused_ingests.get_or_create(&[("reason", reason)]).inc();
+    state.refused_ingests.get_or_create(&[("reason", reason)]).inc();
     app.router.notice(Topic::RefusedIngest, workspace, who, &format!("{}: {}", problem.status, problem.detail));
     problem
 }

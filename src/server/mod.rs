@@ -1,6 +1,9 @@
 //! Puts a running router together, and takes it apart again.
 
-use std::collections::HashMap;
+mod listener;
+mod reload;
+mod routes;
+
 use std::net::TcpListener;
 use std::rc::Rc;
 use std::sync::Arc;
@@ -8,75 +11,36 @@ use std::sync::Arc;
 use actix_web::dev::ServerHandle;
 use actix_web::web::Data;
 use anyhow::{Context, Result, bail};
-use prometheus_client::metrics::counter::Counter;
-use prometheus_client::metrics::family::Family;
 use prometheus_client::registry::Registry;
-use rookery_actors::metrics::{Counters, Metrics};
+use rookery_actors::metrics::Metrics;
 use rookery_actors::model::settings::Settings;
 use rookery_actors::model::subscription::Partitions;
 use rookery_actors::router::{Parts, Router};
 use sha2::{Digest, Sha256};
 use url::Url;
 
-use crate::auth::Authority;
+use self::listener::REFUSED_CONNECTIONS;
+use self::reload::Reloader;
+use self::routes::Interfaces;
 use crate::config::{Config, Origin};
-use crate::http::body::Bodies;
-use crate::ingest::Provider;
+use crate::context::App;
 use crate::mcp::Site;
-use crate::secrets::Sealer;
 use crate::store::Store;
 use crate::store::postgres::Node;
-use crate::{config, http, secrets, tls};
+use crate::web::body::Bodies;
+use crate::{admin, auth, dashboard, secrets, sources};
 
 /// Descriptors kept for the stores, DNS and the like.
 const SPARE_DESCRIPTORS: usize = 256;
 /// Enough for 1,000 callbacks that hang beside 10,000 deliveries a second that take 100 ms.
 const CALLBACK_CONNECTIONS: usize = 4096;
 
-/// What every handler can reach.
-pub struct App {
-    pub config: Config,
-    pub origin: Origin,
-    pub router: Router,
-    pub store: Store,
-    /// Without a trailing slash.
-    pub public_url: String,
-    /// The origins that browsers may call from, this server's own first.
-    pub origins: Vec<String>,
-    pub admin_key_hash: [u8; 32],
-    pub bodies: Bodies,
-    /// For requests that are read before anybody is known, so that strangers cannot use up the budget of the rest.
-    pub open_bodies: Bodies,
-    pub sealer: Sealer,
-    pub auth: Authority,
-    pub providers: HashMap<String, Arc<Provider>>,
-    pub sites: Vec<Arc<Site>>,
-    pub metrics: Registry,
-    pub dashboard: crate::dashboard::Memory,
-    pub refused_ingests: Counters,
-    pub ignored_events: Family<[(&'static str, String); 1], Counter>,
-}
-
 pub struct Running {
     pub app: Data<App>,
     pub local_url: String,
+    admin: Data<admin::State>,
     server: ServerHandle,
     node: Option<Rc<Node>>,
-}
-
-impl App {
-    pub fn mcp_url(&self) -> String {
-        [&self.public_url, self.config.mcp_path()].concat()
-    }
-
-    /// Reads the configuration again and puts its catalog in force. Returns whether that has changed.
-    pub async fn reload(&self) -> Result<bool> {
-        let origin = self.origin.clone();
-        let config = tokio::task::spawn_blocking(move || config::load(&origin)).await??;
-        let is_changed = self.router.reload(config.catalog).await?;
-        tracing::info!(is_changed, types = self.router.catalog().types().len(), "the catalog was reloaded");
-        Ok(is_changed)
-    }
 }
 
 /// `admin_key` takes the place of the environment's and the file's.
@@ -87,18 +51,15 @@ pub async fn start(config: Config, origin: Origin, admin_key: Option<String>) ->
     let connections = config
         .limits
         .connections
-        .unwrap_or(descriptors.saturating_sub(2 * sockets + SPARE_DESCRIPTORS + http::REFUSED_CONNECTIONS).max(64));
+        .unwrap_or(descriptors.saturating_sub(2 * sockets + SPARE_DESCRIPTORS + REFUSED_CONNECTIONS).max(64));
 
-    let providers = config
-        .sources
-        .iter()
-        .map(|source| Ok((source.name.clone(), Provider::new(source)?.into())))
-        .collect::<Result<_>>()?;
+    let mut metrics = Registry::with_prefix("rookery");
+    let sources = Data::new(sources::State::new(&config.sources, &mut metrics)?);
     let sites = config.endpoints.iter().map(|endpoint| Site::new(endpoint).map(Arc::new)).collect::<Result<_>>()?;
     let store = Store::open(&config.storage).await?;
     let (log, state, sealer) = store.parts();
     let listen = &config.server.listen;
-    let listener = http::bind(listen).with_context(|| {
+    let listener = listener::bind(listen).with_context(|| {
         format!("cannot listen on {listen}; stop what uses that address, or set another server.listen")
     })?;
     let known_key = admin_key.map_or_else(|| secrets::find_admin_key(&config.storage.dir), |key| Ok(Some(key)))?;
@@ -107,20 +68,12 @@ pub async fn start(config: Config, origin: Origin, admin_key: Option<String>) ->
     }
     let admin_key = known_key.map_or_else(|| secrets::make_admin_key(&config.storage.dir), Ok)?;
 
-    let (mut metrics, refused_ingests) = (Registry::with_prefix("rookery"), Counters::default());
-    metrics.register("refused_ingests", "Ingest requests that were refused, by reason", refused_ingests.clone());
-    let ignored_events = Family::default();
-    metrics.register(
-        "ignored_events",
-        "Well-signed webhooks of a type outside the catalog, by source",
-        ignored_events.clone(),
-    );
     let router = Router::start(Parts {
         settings: settings(&config, sockets),
         catalog: config.catalog.clone(),
         log,
         state,
-        dialer: tls::dialer(&config.callbacks)?,
+        dialer: config.callbacks.dialer()?,
         metrics: Metrics::new(&mut metrics),
         peers: store.cluster().map(|store| store.post.clone() as _),
     })
@@ -137,37 +90,42 @@ pub async fn start(config: Config, origin: Origin, admin_key: Option<String>) ->
     let local_url = config.server.local_url(listener.local_addr()?);
     let public_url =
         Url::parse(config.server.public_url.as_ref().unwrap_or(&local_url))?.origin().ascii_serialization();
-    let app = Data::from(Arc::new(App {
+    let reloader = Box::new(Reloader { origin, router: router.clone() });
+    let admin = Data::new(admin::State { store, metrics, reloader });
+    let app = Data::new(App {
         origins: origins(&config, &public_url, &local_url, &listener)?,
         bodies: Bodies::new(&config.limits),
         open_bodies: Bodies::new(&config.limits),
-        sealer,
-        auth: Authority::default(),
-        dashboard: Default::default(),
-        providers,
-        sites,
-        ignored_events,
         admin_key_hash: Sha256::digest(admin_key).into(),
+        sealer,
         config,
-        origin,
         router,
-        store,
         public_url,
-        metrics,
-        refused_ingests,
-    }));
-    actix_web::rt::spawn(crate::auth::sweep(app.clone()));
-    actix_web::rt::spawn(crate::dashboard::sample(app.clone()));
-    let server = http::serve(app.clone(), listener, connections)?;
+    });
+    let interfaces = Interfaces {
+        app: app.clone(),
+        sources,
+        sites,
+        admin: admin.clone(),
+        auth: Data::default(),
+        dashboard: Data::default(),
+    };
+    actix_web::rt::spawn(auth::sweep(app.clone()));
+    actix_web::rt::spawn(dashboard::sample(app.clone(), interfaces.dashboard.clone()));
+    let server = listener::serve(interfaces, listener, connections)?;
     let handle = server.handle();
     actix_web::rt::spawn(server);
-    Ok(Running { app, local_url, server: handle, node })
+    Ok(Running { app, local_url, admin, server: handle, node })
 }
 
 impl Running {
+    pub async fn reload(&self) -> Result<bool> {
+        self.admin.reloader.reload().await
+    }
+
     /// Returns, with the reason, if the process has to start again from its stores.
     pub async fn failed(&self) -> &'static str {
-        let went_back = self.app.store.cluster().map(|store| store.log.went_back.clone()).unwrap_or_default();
+        let went_back = self.admin.store.cluster().map(|store| store.log.went_back.clone()).unwrap_or_default();
         tokio::select! {
             () = self.app.router.failed() => "the routing core panicked",
             () = went_back.cancelled() => "the database has gone back to an earlier state",
@@ -176,7 +134,7 @@ impl Running {
 
     /// Takes no more requests, lets attempts in flight end within their timeout, and checkpoints.
     pub async fn stop(self) -> Result<()> {
-        let App { router, store, config, .. } = &**self.app;
+        let App { router, config, .. } = &**self.app;
         router.closing().cancel();
         let checkpointed = if let Some(node) = &self.node {
             let ((), left) = tokio::join!(self.server.stop(true), node.leave());
@@ -185,7 +143,7 @@ impl Running {
             let _ = tokio::join!(self.server.stop(true), router.wind_down(Partitions::ALL, config.callbacks.timeout));
             router.checkpoint().await
         };
-        if let Store::Embedded(store) = store {
+        if let Store::Embedded(store) = &self.admin.store {
             store.log.close().await;
         }
         checkpointed.context("the last checkpoint failed, so some deliveries will be repeated")

@@ -17,7 +17,7 @@ use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
 use crate::config::{ANY_WORKSPACE, check_tenant};
-use crate::http::problem::Problem;
+use crate::web::problem::Problem;
 
 /// One event as a source writes it.
 #[derive(Deserialize, ToSchema)]
@@ -188,7 +188,7 @@ fn cloud_event_data<'a>(form: &EventForm<'a>) -> Result<Cow<'a, str>, Problem> {
     };
     let bytes =
         BASE64_STANDARD.decode(&*encoded).map_err(|_| Problem::unprocessable("its `data_base64` is not base64"))?;
-    Ok(crate::http::body::text(&bytes)
+    Ok(crate::web::body::text(&bytes)
         .map_err(|_| Problem::unprocessable("its `data_base64` is not JSON text"))?
         .trim()
         .to_owned()

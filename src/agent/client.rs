@@ -1,4 +1,4 @@
-//! The commands' way to a running router.
+//! Requests to a running router.
 
 use std::net::ToSocketAddrs;
 
@@ -8,11 +8,16 @@ use rookery_actors::callback::{AddressGuard, Dialer, Line};
 use rookery_actors::model::url::CallbackUrl;
 use serde_json::Value;
 
-use super::Common;
 use crate::config::Origin;
 use crate::{config, secrets, tls};
 
 const ANSWER_BYTES: usize = 1 << 30;
+
+/// How the user has named a router, if at all.
+pub struct Target {
+    pub config: Option<std::path::PathBuf>,
+    pub url: Option<String>,
+}
 
 #[derive(Clone)]
 pub struct Client {
@@ -38,18 +43,18 @@ impl Client {
     }
 
     /// A client with the admin key, for the router that the options or else the configuration name.
-    pub fn connect(common: &Common) -> Result<Self> {
-        Self::connect_with(common, None)
+    pub fn connect(target: &Target) -> Result<Self> {
+        Self::connect_with(target, None)
     }
 
-    pub fn connect_with(common: &Common, key: Option<&str>) -> Result<Self> {
-        let config = match config::load(&Origin { file: common.config.clone(), ..Origin::default() }) {
+    pub fn connect_with(target: &Target, key: Option<&str>) -> Result<Self> {
+        let config = match config::load(&Origin { file: target.config.clone(), ..Origin::default() }) {
             // A file that happens to lie here does not matter to somebody who has named a router.
-            Err(_) if common.url.is_some() && common.config.is_none() => config::Config::default(),
+            Err(_) if target.url.is_some() && target.config.is_none() => config::Config::default(),
             loaded => loaded?,
         };
         let server = &config.server;
-        let url = match (&common.url, &server.public_url, &server.tls_cert) {
+        let url = match (&target.url, &server.public_url, &server.tls_cert) {
             (Some(url), ..) | (None, Some(url), Some(_)) => url.clone(),
             _ => server.local_url(server.listen.to_socket_addrs()?.next().context("server.listen has no address")?),
         };
@@ -101,7 +106,7 @@ impl Client {
     }
 
     pub async fn text(&self, method: Method, target: &str, body: impl Into<bytes::Bytes>) -> Result<String> {
-        let mut response = self.send(self.request(method, target).content_type(crate::http::JSON), body).await?;
+        let mut response = self.send(self.request(method, target).content_type(crate::web::JSON), body).await?;
         Ok(String::from_utf8(response.body().limit(ANSWER_BYTES).await?.into())?)
     }
 

@@ -12,10 +12,10 @@ use serde_json::{Value, json};
 use tokio::io::AsyncWriteExt;
 use tokio::signal::unix::{SignalKind, signal};
 
-use super::Common;
+use super::Target;
 use super::client::{Client, Refused};
-use super::output::{self, cell, json_line, say};
-use crate::http::frames::Splitter;
+use crate::terminal::{self, cell, json_line, say};
+use crate::web::frames::Splitter;
 
 const HEARTBEAT: Duration = Duration::from_secs(10);
 const FRAME_BYTES: usize = 1 << 30;
@@ -61,15 +61,15 @@ impl Place {
             return Ok(());
         };
         self.cursor = Some(cursor.into());
-        self.file.as_ref().map_or(Ok(()), |file| crate::secrets::write_private(file, cursor))
+        self.file.as_ref().map_or(Ok(()), |file| crate::files::write_private(file, cursor))
     }
 }
 
 impl Listen {
-    pub(super) async fn run(self, common: &Common) -> Result<()> {
-        let arguments: Value = serde_json::from_str(&output::object(&self.filters)?)?;
+    pub async fn run(self, target: &Target) -> Result<()> {
+        let arguments: Value = serde_json::from_str(&terminal::object(&self.filters)?)?;
         let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-        let client = Client::connect_with(common, self.key.as_deref())?;
+        let client = Client::connect_with(target, self.key.as_deref())?;
         // The admin key is no login, so it makes one for as long as this runs.
         let made = if self.key.is_none() { Some(self.make_login(&client).await?) } else { None };
         let agent = made.as_ref().map_or_else(|| client.clone(), |made| client.with_key(&cell(&made["key"])));

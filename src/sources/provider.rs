@@ -16,8 +16,8 @@ use subtle::ConstantTimeEq;
 
 use super::parse::{about_event, checked, id_text, timestamp, unquote};
 use crate::config::{DEFAULT_WORKSPACE, Encoding, KeyForm, Names, Source, check_tenant, secret_from};
-use crate::http::body;
-use crate::http::problem::Problem;
+use crate::web::body;
+use crate::web::problem::Problem;
 
 /// What Standard Webhooks, Stripe and Slack allow.
 const TOLERANCE: Duration = Duration::from_secs(300);

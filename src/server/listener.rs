@@ -1,26 +1,17 @@
-//! The listener, its limits, and the table of routes.
-
-pub mod body;
-pub mod frames;
-pub mod page;
-pub mod problem;
+//! The listening socket, and the limits on its connections.
 
 use std::net::{TcpListener, ToSocketAddrs};
 use std::sync::Arc;
 
 use actix_web::dev::{Server, Service};
-use actix_web::http::StatusCode;
-use actix_web::http::header::HeaderValue;
-use actix_web::web::{self, Data};
-use actix_web::{HttpRequest, HttpServer, ResponseError};
+use actix_web::{HttpServer, ResponseError};
 use anyhow::{Context, Result};
 use futures_util::future::{Either, ready};
 use tokio::sync::Semaphore;
 
-use self::problem::Problem;
-use crate::app::App;
+use super::routes::Interfaces;
+use crate::web::problem::Problem;
 
-pub const JSON: HeaderValue = HeaderValue::from_static("application/json");
 /// Connections over the limit that are taken only to be told so.
 pub const REFUSED_CONNECTIONS: usize = 128;
 const STOP_SECONDS: u64 = 5;
@@ -36,16 +27,12 @@ pub fn bind(listen: &str) -> Result<TcpListener> {
     Ok(socket.listen(4096)?.into_std()?)
 }
 
-pub fn serve(app: Data<App>, listener: TcpListener, connections: usize) -> Result<Server> {
+pub fn serve(interfaces: Interfaces, listener: TcpListener, connections: usize) -> Result<Server> {
     let workers = std::thread::available_parallelism().map_or(1, usize::from);
-    let (places, shared) = (Arc::new(Semaphore::new(connections.min(Semaphore::MAX_PERMITS))), app.clone());
+    let places = Arc::new(Semaphore::new(connections.min(Semaphore::MAX_PERMITS)));
+    let app = interfaces.app.clone();
     let routes = move || {
         actix_web::App::new()
-            .app_data(shared.clone())
-            .app_data(
-                web::QueryConfig::default()
-                    .error_handler(|error, _| Problem::bad_request(format!("The query is wrong: {error}.")).into()),
-            )
             .wrap_fn(move |request, service| match request.conn_data::<OverLimit>() {
                 None => Either::Left(service.call(request)),
                 Some(_) => {
@@ -57,13 +44,7 @@ pub fn serve(app: Data<App>, listener: TcpListener, connections: usize) -> Resul
                     Either::Right(ready(Ok(request.into_response(response))))
                 }
             })
-            .configure(crate::ingest::routes)
-            .configure(|routes| crate::mcp::routes(routes, &shared))
-            .configure(crate::admin::routes)
-            .configure(|routes| crate::auth::routes(routes, &shared))
-            .configure(crate::dashboard::routes)
-            .service(page::asset)
-            .default_service(web::to(unrouted))
+            .configure(|routes| interfaces.configure(routes))
     };
     let server = HttpServer::new(routes)
         .workers(workers)
@@ -87,20 +68,4 @@ pub fn serve(app: Data<App>, listener: TcpListener, connections: usize) -> Resul
         None => server.listen(listener)?,
     }
     .run())
-}
-
-async fn unrouted(request: HttpRequest) -> Result<&'static str, Problem> {
-    let path = rookery_actors::model::json::excerpt(request.path());
-    Err(match request.resource_map().has_resource(request.path()) {
-        true => Problem::new(
-            StatusCode::METHOD_NOT_ALLOWED,
-            format!("{path} does not take {}; /openapi.json lists the routes.", request.method()),
-        ),
-        false => Problem::not_found(format!("There is no route {path}; /openapi.json lists the routes.")),
-    })
-}
-
-/// A request header as text, if it is there and is ASCII.
-pub fn header<'a>(request: &'a HttpRequest, name: &str) -> Option<&'a str> {
-    request.headers().get(name)?.to_str().ok()
 }
