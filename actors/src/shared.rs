@@ -13,7 +13,7 @@ use crate::model::settings::Settings;
 use crate::model::subscription::SubscriptionId;
 use crate::ownership::Ownership;
 use crate::reader::Reader;
-use crate::store::StateStore;
+use crate::store::{Directory, StateStore};
 
 /// History entries that may wait to be written: some seconds at full speed.
 const JOURNAL: usize = 400_000;
@@ -22,6 +22,7 @@ pub struct Shared {
     pub settings: Settings,
     pub reader: Reader,
     pub state: Arc<dyn StateStore>,
+    pub directory: Directory,
     pub callbacks: Callbacks,
     pub metrics: Metrics,
     pub ownership: Ownership,

@@ -75,7 +75,7 @@ pub async fn active(app: &App, operator: &Operator, id: &str) -> Result<(Arc<Sub
 }
 
 async fn order(app: &App, record: &Subscription, command: Command) -> Result<Queued, Problem> {
-    match app.router.ask(record.id, command).await? {
+    match app.router.commands.ask(record.id, command).await? {
         Reply::Count(count) => Ok(Queued { count, event_id: None }),
         _ => Err(subscriptions::missing(&record.id.to_string())),
     }
@@ -121,7 +121,7 @@ fn moment(text: &str) -> Result<Moment, Problem> {
 
 /// The events that were given up since then, and have not been delivered again.
 async fn given_up_since(app: &App, record: &Subscription, since: Moment) -> Result<Vec<Position>, Problem> {
-    app.router.gather_history().await;
+    app.router.commands.gather_history().await;
     let log = &app.router.reader().log;
     let (bounds, mut positions) = (log.bounds().await?, BTreeSet::new());
     let mut after = bounds.trimmed;

@@ -10,7 +10,7 @@ use rookery_actors::model::history::Verdict;
 use rookery_actors::model::progress::Kind;
 use rookery_actors::model::subscription::Subscription;
 use rookery_actors::model::time::Moment;
-use rookery_actors::router::Inspection;
+use rookery_actors::router::{Inspection, Routing};
 use serde::Serialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
@@ -76,7 +76,9 @@ pub struct Actors {
 
 /// `None` if the actor has ended meanwhile.
 pub async fn view(app: &App, record: &Subscription, retries: usize) -> Result<Option<ActorView>, Problem> {
-    let Some(Inspection { report, restarts }) = app.router.inspect(record.id, retries).await? else { return Ok(None) };
+    let Some(Inspection { report, restarts }) = app.router.commands.inspect(record.id, retries).await? else {
+        return Ok(None);
+    };
     let (now, mut retries) = (Moment::now(), Vec::new());
     for attempt in &report.retries {
         let event = if matches!(attempt.kind, Kind::Event | Kind::Redelivery) {
@@ -129,8 +131,8 @@ pub async fn one(app: &App, operator: &Operator, id: &str) -> Result<ActorView, 
 }
 
 async fn registry(app: &App) -> Result<Value, Problem> {
-    let ((routed, partitions), bounds, metrics) =
-        (app.router.whereabouts().await?, app.router.reader().log.bounds().await?, app.router.metrics());
+    let (Routing { routed, partitions }, bounds, metrics) =
+        (app.router.owner.routing().await?, app.router.reader().log.bounds().await?, app.router.metrics());
     let outcomes: serde_json::Map<_, _> =
         Verdict::ALL.iter().map(|verdict| (verdict.name().into(), metrics.counted(*verdict).into())).collect();
     Ok(json!({
@@ -157,7 +159,7 @@ pub async fn list_actors(
     paging: Query<Paging>,
 ) -> Result<Json<Actors>, Problem> {
     let Page { data, next_cursor } = subscriptions::records(&app, &operator, &filter, &paging).await?;
-    let streams = app.router.streams(operator.narrow(filter.workspace.as_deref())?, paging.limit());
+    let streams = app.router.streams.list(operator.narrow(filter.workspace.as_deref())?, paging.limit());
     let streams = streams.iter().map(|info| {
         let arguments: Value = serde_json::from_str(&info.arguments).unwrap_or_default();
         json!({ "login": info.login, "workspace": info.workspace, "name": info.name, "arguments": arguments, "opened_at": info.opened_at.to_string(), "position": info.position.load(Relaxed) })

@@ -234,12 +234,12 @@ pub async fn find(app: &App, operator: &Operator, id: &str, filter: &EventFilter
 
 /// The event's history for each subscription that has some, or that it was routed to.
 pub async fn history(app: &App, event: &Event) -> Result<BTreeMap<SubscriptionId, Vec<Entry>>, Problem> {
-    app.router.gather_history().await;
+    app.router.commands.gather_history().await;
     let mut by_subscription = BTreeMap::<_, Vec<_>>::new();
     for entry in app.router.reader().log.history(event.position..=event.position, false).await?.0 {
         by_subscription.entry(entry.subscription).or_default().push(entry);
     }
-    for reply in app.router.ask_all(Command::Matching(event.position, DELIVERIES)).await? {
+    for reply in app.router.commands.ask_all(Command::Matching(event.position, DELIVERIES)).await? {
         if let Reply::Ids(ids) = reply {
             ids.into_iter().for_each(|id| _ = by_subscription.entry(id).or_default());
         }
@@ -284,7 +284,7 @@ pub async fn delivery(app: &App, id: SubscriptionId, event: &Event, entries: &[E
         && !event.is_test
         && entries.iter().all(|entry| !entry.is_redelivery)
     {
-        let watermark = app.router.inspect(id, 0).await?.map_or(0, |inspection| inspection.report.watermark);
+        let watermark = app.router.commands.inspect(id, 0).await?.map_or(0, |inspection| inspection.report.watermark);
         delivery.status = if watermark >= event.position { "settled" } else { delivery.status };
     }
     Ok(delivery)

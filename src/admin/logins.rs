@@ -158,7 +158,7 @@ pub async fn set_scopes(app: &App, operator: &Operator, id: &str, scopes: Vec<St
             "This login has the scopes of its latest token; change them at the issuer, or revoke it.",
         ));
     }
-    app.router.change_login(id, move |login| Some(Login { scopes: scopes.clone(), ..login? })).await?;
+    app.router.logins.change(id, move |login| Some(Login { scopes: scopes.clone(), ..login? })).await?;
     Ok(find(app, operator, id).await?.into())
 }
 
@@ -177,7 +177,7 @@ async fn end(app: &App, id: &str) -> Result<(), Problem> {
         revoked_at: login.revoked_at.filter(|_| login.is_revoked()).or(Some(Moment::now().max(login.issued_at))),
         ..login
     };
-    app.router.change_login(id, move |login| login.filter(|login| login.subject.is_some()).map(revoke)).await?;
+    app.router.logins.change(id, move |login| login.filter(|login| login.subject.is_some()).map(revoke)).await?;
     app.router.directory().update(id, |key: Option<Key>| key.filter(|key| !key.is(KeyKind::Login))).await?;
     Ok(())
 }

@@ -62,7 +62,8 @@ pub async fn ended(
     id: Option<SubscriptionId>,
     limit: usize,
 ) -> Result<Vec<Ended>, Problem> {
-    let replies = app.router.ask_all(Command::Ended { id, workspace: workspace.map(Into::into), limit }).await?;
+    let replies =
+        app.router.commands.ask_all(Command::Ended { id, workspace: workspace.map(Into::into), limit }).await?;
     let mut all: Vec<_> = replies
         .into_iter()
         .flat_map(|reply| if let Reply::Ended(ended) = reply { ended } else { Vec::new() })
@@ -74,7 +75,7 @@ pub async fn ended(
 
 /// Newest first.
 pub async fn refusals(app: &App, workspace: Option<&str>) -> Result<Vec<RefusalView>, Problem> {
-    let replies = app.router.ask_all(Command::Notices).await?;
+    let replies = app.router.commands.ask_all(Command::Notices).await?;
     let mut all: Vec<_> = replies
         .into_iter()
         .flat_map(|reply| if let Reply::Notices(notices) = reply { notices } else { Vec::new() })

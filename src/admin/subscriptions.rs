@@ -132,7 +132,7 @@ pub async fn find(app: &App, operator: &Operator, id: &str) -> Result<Arc<Subscr
 }
 
 pub async fn remove(app: &App, operator: &Operator, id: &str) -> Result<(), Problem> {
-    if app.router.delete(find(app, operator, id).await?.id).await? { Ok(()) } else { Err(missing(id)) }
+    if app.router.subscriptions.delete(find(app, operator, id).await?.id).await? { Ok(()) } else { Err(missing(id)) }
 }
 
 /// List webhook subscriptions

@@ -64,7 +64,7 @@ pub async fn back_up(
     let crate::store::Store::Embedded(store) = &state.store else {
         return Err(Problem::unprocessable("This router's data is in PostgreSQL; back it up with pg_dump."));
     };
-    app.router.checkpoint().await?;
+    app.router.recorder.checkpoint().await?;
     store.back_up(&dir).await.map_err(|error| Problem::unprocessable(format!("No backup was made: {error:#}.")))?;
     Ok(HttpResponse::Created().json(json!({ "dir": dir })))
 }

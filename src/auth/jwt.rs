@@ -225,7 +225,7 @@ pub async fn login_of(app: &App, issuer_keys: &IssuerKeys, settings: &Jwt, token
     };
     let next = follow(stored.clone());
     if access(&next) != access(&stored) {
-        app.router.change_login(&own.id, follow).await?;
+        app.router.logins.change(&own.id, follow).await?;
     } else if next != stored {
         directory.update(&own.id, follow).await?;
     }

@@ -150,7 +150,7 @@ impl Session {
             client,
             ..Login::default()
         };
-        app.router.change_login(&id, move |_| Some(grant.clone())).await?;
+        app.router.logins.change(&id, move |_| Some(grant.clone())).await?;
         Application::mark_used(directory, &new.client_id).await?;
         let mut sessions = Self::all_of(directory, &id).await?;
         sessions.sort_by_key(|session| std::cmp::Reverse(session.expires_at));
@@ -192,7 +192,7 @@ impl Session {
         let is_valid =
             |other: &Self| other.login_created_at == self.login_created_at && Moment::now() < other.expires_at;
         if was_valid && !Self::all_of(directory, &self.login).await?.iter().any(is_valid) {
-            app.router.change_login(&self.login, |_| None).await?;
+            app.router.logins.change(&self.login, |_| None).await?;
         }
         Ok(())
     }

@@ -118,7 +118,7 @@ pub(super) async fn show(v: &Visit<'_>, id: &str) -> Outcome {
     };
     let mut deliveries = Vec::new();
     if let Ok((record, selector)) = actions::active(app, &v.operator, id).await {
-        app.router.gather_history().await;
+        app.router.commands.gather_history().await;
         let Bounds { trimmed, head } = reader.log.bounds().await?;
         for event in reader
             .page(&selector, record.start.max(trimmed) + 1..=head, Order::NewestFirst, RECENT_EVENTS, usize::MAX)

@@ -40,7 +40,7 @@ pub fn list(app: &App, login: &Login, call: &Call) -> Result<Value, Refusal> {
 }
 
 pub async fn subscribe(app: &App, login: &Login, call: &Call) -> Result<Value, Refusal> {
-    let subscribed = async { app.router.subscribe(subscribe_request(app, login, call)?).await }.await;
+    let subscribed = async { app.router.subscriptions.subscribe(subscribe_request(app, login, call)?).await }.await;
     let Subscribed { id, lease_end, cursor, truncated, renewal } = subscribed.inspect_err(|refusal| {
         // The operator may know more about a callback than its client is told.
         let cause = if let Refusal::Callback(failure) = refusal {
@@ -49,7 +49,7 @@ pub async fn subscribe(app: &App, login: &Login, call: &Call) -> Result<Value, R
             refusal.to_string()
         };
         let name = excerpt(call.params["name"].as_str().unwrap_or_default());
-        app.router.notice(
+        app.router.notices.add(
             Topic::FailedSubscribe,
             Some(&login.workspace),
             &format!("login {} ({})", login.name, login.id),
@@ -109,8 +109,11 @@ fn delivery_status(app: &App, report: &Report) -> Value {
 pub async fn unsubscribe(app: &App, login: &Login, call: &Call) -> Result<Value, Refusal> {
     let params = &call.params;
     let (name, arguments) = (params::string(params, "name")?.into(), params::arguments(params).clone());
-    let existed =
-        app.router.unsubscribe(login, &Identity { name, arguments, url: params::callback_url(params, true)? }).await?;
+    let existed = app
+        .router
+        .subscriptions
+        .unsubscribe(login, &Identity { name, arguments, url: params::callback_url(params, true)? })
+        .await?;
     if !existed && call.dialect.refuses_idle_unsubscribe() { Err(Refusal::UnknownSubscription) } else { Ok(json!({})) }
 }
 

@@ -123,9 +123,9 @@ pub async fn stream(app: &App, login: &Login, call: &Call) -> Result<HttpRespons
         params::duration(params, "heartbeatMs")?.unwrap_or(HEARTBEAT).clamp(HEARTBEATS.0, HEARTBEATS.1),
         params::resume(params)?,
     );
-    let seat = app.router.seat(login, Some(&kind.name), canonical(arguments)).await?;
+    let slot = app.router.streams.reserve(login, Some(&kind.name), canonical(arguments)).await?;
     let push = Push {
-        stream: app.router.stream(seat, selector, resume, heartbeat).await?,
+        stream: app.router.streams.start(slot, selector, resume, heartbeat).await?,
         framer: Framer::new(call),
         dialect: call.dialect,
         heartbeat,
@@ -145,7 +145,7 @@ pub async fn listen(
     text: &str,
     link: Option<&Link<'_>>,
 ) -> Result<HttpResponse, Refusal> {
-    let seat = app.router.seat(login, None, String::new()).await?;
+    let slot = app.router.streams.reserve(login, None, String::new()).await?;
     let (framer, asked) = (Framer::new(call), &call.params["notifications"]);
     let offered = [
         ("eventsListChanged", "notifications/events/list_changed"),
@@ -161,9 +161,9 @@ pub async fn listen(
     let first = framer.notification("notifications/subscriptions/acknowledged", &json!({ "notifications": flags }));
     let on_change: String = agreed.iter().map(|(_, method)| framer.notification(method, &json!({}))).collect();
 
-    let state = (seat, app.router.catalog_changes(), app.router.closing().clone(), on_change, framer.last, theirs);
+    let state = (slot, app.router.catalog_changes(), app.router.closing().clone(), on_change, framer.last, theirs);
     let rest = stream::unfold(Some(state), async |state| {
-        let (seat, mut changes, closing, on_change, last, mut theirs) = state?;
+        let (slot, mut changes, closing, on_change, last, mut theirs) = state?;
         let frames = tokio::select! {
             _ = changes.changed(), if !on_change.is_empty() => on_change.clone(),
             message = theirs.next() => match message {
@@ -172,10 +172,10 @@ pub async fn listen(
                 None => return Some((last, None)),
             },
             () = tokio::time::sleep(HEARTBEAT) => ": keep-alive\n\n".into(),
-            () = seat.revoked() => return Some((last, None)),
+            () = slot.revoked() => return Some((last, None)),
             () = closing.cancelled() => return Some((last, None)),
         };
-        Some((frames, Some((seat, changes, closing, on_change, last, theirs))))
+        Some((frames, Some((slot, changes, closing, on_change, last, theirs))))
     });
     Ok(response(stream::iter([first]).chain(rest)))
 }

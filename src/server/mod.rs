@@ -81,8 +81,8 @@ pub async fn start(config: Config, origin: Origin, admin_key: Option<String>) ->
     let node = match store.cluster() {
         Some(store) => Some(Node::join(store, router.clone(), listener.local_addr()?.to_string(), &mut metrics).await?),
         None => {
-            router.grant(Partitions::ALL, None);
-            router.adopt(Partitions::ALL).await?;
+            router.owner.grant(Partitions::ALL, None);
+            router.owner.adopt(Partitions::ALL).await?;
             None
         }
     };
@@ -140,8 +140,9 @@ impl Running {
             let ((), left) = tokio::join!(self.server.stop(true), node.leave());
             left.and(node.sign_off().await)
         } else {
-            let _ = tokio::join!(self.server.stop(true), router.wind_down(Partitions::ALL, config.callbacks.timeout));
-            router.checkpoint().await
+            let _ =
+                tokio::join!(self.server.stop(true), router.owner.wind_down(Partitions::ALL, config.callbacks.timeout));
+            router.recorder.checkpoint().await
         };
         if let Store::Embedded(store) = &self.admin.store {
             store.log.close().await;

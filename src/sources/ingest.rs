@@ -114,7 +114,7 @@ async fn ingest_from_provider(
             Taken::Echo(answer) => Ok(answer),
             Taken::Ignored(name) => {
                 state.ignored_events.get_or_create(&[("source", source.clone())]).inc();
-                app.router.notice(
+                app.router.notices.add(
                     Topic::IgnoredType,
                     workspace,
                     &who(),
@@ -156,6 +156,6 @@ fn refused(app: &App, state: &State, workspace: Option<&str>, who: &str, problem
         _ => "invalid",
     };
     state.refused_ingests.get_or_create(&[("reason", reason)]).inc();
-    app.router.notice(Topic::RefusedIngest, workspace, who, &format!("{}: {}", problem.status, problem.detail));
+    app.router.notices.add(Topic::RefusedIngest, workspace, who, &format!("{}: {}", problem.status, problem.detail));
     problem
 }

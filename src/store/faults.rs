@@ -140,9 +140,9 @@ impl Rig {
         let router = router.await.unwrap();
         let login = Login { id: "l".into(), workspace: "w".into(), scopes: vec!["s".into()], ..Login::default() };
         router.directory().put(&login).await.unwrap();
-        router.grant(Partitions::ALL, None);
-        router.adopt(Partitions::ALL).await.unwrap();
-        router.checkpoint().await.unwrap();
+        router.owner.grant(Partitions::ALL, None);
+        router.owner.adopt(Partitions::ALL).await.unwrap();
+        router.recorder.checkpoint().await.unwrap();
         router
     }
 
@@ -172,10 +172,11 @@ async fn an_actor_that_panics_is_rebuilt_and_loses_nothing_and_the_others_do_not
             (_, id) => second.push(id),
         }
         if second.len() % 40 == 0 {
-            router.checkpoint().await.unwrap();
+            router.recorder.checkpoint().await.unwrap();
         }
     }
-    let restarts = async |number| router.inspect(SubscriptionId([number; 16]), 0).await.unwrap().unwrap().restarts;
+    let restarts =
+        async |number| router.commands.inspect(SubscriptionId([number; 16]), 0).await.unwrap().unwrap().restarts;
     assert_eq!((restarts(1).await, restarts(2).await), (3, 0));
     assert_eq!(second.iter().collect::<HashSet<_>>().len(), second.len());
 }
@@ -186,7 +187,7 @@ async fn a_panic_in_routing_is_reported_and_the_next_start_loses_nothing() {
     let router = rig.router(|_: &Event, _| panic!("a planned panic")).await;
     router.publish(vec![event("e", &json!({}))]).await.unwrap();
     timeout(PATIENCE, router.failed()).await.unwrap();
-    router.checkpoint().await.unwrap();
+    router.recorder.checkpoint().await.unwrap();
     rig.router(|_: &Event, _| Ok(())).await;
     assert_eq!(rig.next().await, ("/1".into(), "e".into()));
 }

@@ -11,7 +11,7 @@ use crate::model::cursor::Position;
 use crate::model::progress::Kind;
 use crate::model::subscription::{Partitions, SubscriptionId};
 use crate::shared::Shared;
-use crate::store::{Checkpoint, Row, StoreError, StoreResult};
+use crate::store::{Checkpoint, Row, StoreResult};
 
 const RETRIES_PER_SLICE: usize = 10_000;
 
@@ -79,8 +79,7 @@ impl Checkpointer {
     /// A row that is newer than that position loses nothing in a crash.
     pub async fn run(&mut self, shared: &Shared, registry: &Addr<Registry>) -> StoreResult<()> {
         let again = std::mem::take(&mut self.ledger.missing);
-        let Collection { routed, partitions, mut asked } =
-            registry.send(Collect { again }).await.map_err(StoreError::failed)?;
+        let Collection { routed, partitions, mut asked } = registry.send(Collect { again }).await?;
         // Neighbours in the store are written together.
         asked.sort_unstable();
         loop {

@@ -200,7 +200,7 @@ impl Handler<Died> for Registry {
 pub struct Watch {
     pub selector: Selector,
     pub wake: Arc<Notify>,
-    pub slot: oneshot::Sender<Watching>,
+    pub reply: oneshot::Sender<Watching>,
 }
 
 /// Ends the watch when dropped.
@@ -219,7 +219,7 @@ impl Drop for Watching {
 impl Handler<Watch> for Registry {
     type Result = ();
 
-    fn handle(&mut self, Watch { selector, wake, slot: reply }: Watch, context: &mut Context<Self>) {
+    fn handle(&mut self, Watch { selector, wake, reply }: Watch, context: &mut Context<Self>) {
         let slot = self.streams.vacant_key() as Slot;
         let keys = self.stream_index.insert(&selector, slot);
         self.streams.insert((selector, keys, wake));
@@ -261,16 +261,22 @@ impl Handler<Matching> for Registry {
     }
 }
 
-/// Answers how far routing has come, and for which partitions.
 #[derive(Message)]
-#[rtype("(Position, Partitions)")]
-pub struct Whereabouts;
+#[rtype(Routing)]
+pub struct GetRouting;
 
-impl Handler<Whereabouts> for Registry {
-    type Result = MessageResult<Whereabouts>;
+pub struct Routing {
+    /// How far the log has been routed.
+    pub routed: Position,
+    /// The partitions whose subscriptions run here.
+    pub partitions: Partitions,
+}
 
-    fn handle(&mut self, _: Whereabouts, _: &mut Context<Self>) -> Self::Result {
-        MessageResult((self.routed, self.partitions))
+impl Handler<GetRouting> for Registry {
+    type Result = MessageResult<GetRouting>;
+
+    fn handle(&mut self, _: GetRouting, _: &mut Context<Self>) -> Self::Result {
+        MessageResult(Routing { routed: self.routed, partitions: self.partitions })
     }
 }
 

@@ -12,7 +12,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering::Relaxed;
 use std::time::Duration;
 
-use actix::{Actor, Addr, ArbiterHandle, AsyncContext, Context, Recipient};
+use actix::{Actor, Addr, ArbiterHandle, AsyncContext, Context, MailboxError, Recipient};
 use dashmap::DashMap;
 use slab::Slab;
 use smallvec::SmallVec;
@@ -27,6 +27,7 @@ use crate::model::event::Event;
 use crate::model::selector::Selector;
 use crate::model::subscription::{Partitions, SubscriptionId};
 use crate::shared::Shared;
+use crate::store::StoreError;
 use crate::subscription::{Died, Launch, Live, Mail, SubscriptionActor};
 
 /// Routed batches that may be in mailboxes, and the most events and matches in each. Together they bound the mail.
@@ -248,6 +249,13 @@ impl Registry {
         self.members.remove(handle.slot as usize).address.do_send(Mail::Stop(stopped));
         self.shared.metrics.subscriptions.set(self.members.len() as i64);
         handle.restarts
+    }
+}
+
+/// The registry is gone only after a panic, or while the process ends.
+impl From<MailboxError> for StoreError {
+    fn from(error: MailboxError) -> Self {
+        Self::failed(error)
     }
 }
 

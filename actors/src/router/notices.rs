@@ -5,7 +5,6 @@ use std::collections::VecDeque;
 use parking_lot::Mutex;
 use serde::{Deserialize, Serialize};
 
-use super::Router;
 use crate::model::json::shorten;
 use crate::model::time::Moment;
 
@@ -32,19 +31,17 @@ pub struct Notice {
 }
 
 #[derive(Default)]
-pub(super) struct Notices([Mutex<VecDeque<Notice>>; 3]);
+pub struct Notices([Mutex<VecDeque<Notice>>; 3]);
 
 impl Notices {
-    pub fn list(&self) -> Vec<Notice> {
+    pub(super) fn list(&self) -> Vec<Notice> {
         self.0.iter().flat_map(|notices| notices.lock().clone()).collect()
     }
-}
 
-impl Router {
-    pub fn notice(&self, topic: Topic, workspace: Option<&str>, who: &str, detail: &str) {
+    pub fn add(&self, topic: Topic, workspace: Option<&str>, who: &str, detail: &str) {
         tracing::debug!(?topic, workspace, who, detail, "notice");
         let (who, detail) = (shorten(who, 200), shorten(detail, 600));
-        let mut notices = self.0.notices.0[topic as usize].lock();
+        let mut notices = self.0[topic as usize].lock();
         let alike = notices.iter().position(|notice| {
             notice.detail == detail && notice.who == who && notice.workspace.as_deref() == workspace
         });

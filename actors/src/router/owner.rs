@@ -5,118 +5,122 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
+use actix::Addr;
 use futures_util::stream::iter;
 use futures_util::{StreamExt, TryStreamExt};
-use serde::{Deserialize, Serialize};
-use serde_json::json;
-use tokio::sync::oneshot;
+use tokio::sync::{Mutex, oneshot};
 
-use super::{CHANGES_AT_ONCE, Reply, Router};
-use crate::model::catalog::Catalog;
-use crate::model::cursor::Position;
+use super::background::{CHANGES_AT_ONCE, change_all, detached};
+use super::catalogs::{Catalogs, with_layouts};
+use super::endings::Endings;
+use super::judge::{Judgement, judge};
+use super::locks::Locks;
+use super::open_streams::OpenStreams;
+use super::recorder::Recorder;
+use crate::model::catalog::{Catalog, EventType};
 use crate::model::login::Login;
 use crate::model::refusal::Refusal;
-use crate::model::selector::Selector;
-use crate::model::subscription::{Partitions, Status, Subscription, SubscriptionId};
+use crate::model::subscription::{Partitions, Subscription, SubscriptionId, tag};
 use crate::model::time::Moment;
-use crate::registry::{Adopt, Apply, Release, Revisions};
-use crate::store::{Saved, StoreError, StoreResult, SubscriptionWrite, Written};
+use crate::registry::{Adopt, Apply, GetRouting, Registry, Revisions, Routing};
+use crate::shared::Shared;
+use crate::store::{Saved, StoreResult, SubscriptionWrite, Written};
 use crate::subscription::{Launch, Live};
 
-/// How many ended subscriptions each router remembers.
-const ENDED: usize = 5_000;
 const ADOPTED_AT_ONCE: usize = 2_000;
 
-/// A subscription that has ended, and why.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-pub struct Ended {
-    pub id: SubscriptionId,
-    pub workspace: String,
-    pub login: String,
-    pub name: String,
-    pub arguments: String,
-    pub start: Position,
-    pub at: Moment,
-    /// A word for programs, then a sentence for people.
-    pub reason: (String, String),
+pub struct Owner {
+    pub(super) shared: Arc<Shared>,
+    pub(super) registry: Addr<Registry>,
+    pub(super) catalogs: Arc<Catalogs>,
+    pub(super) open_streams: Arc<OpenStreams>,
+    pub(super) endings: Arc<Endings>,
+    pub(super) recorder: Arc<Recorder>,
+    pub(super) is_in_cluster: bool,
+    pub(super) reloading: Mutex<()>,
+    /// One refresh at a time for each id, so that an actor never gets an older record after a newer one.
+    pub(super) refreshing: Locks,
 }
 
-/// What has to happen to a stored subscription.
-enum Judgement {
-    Run(Option<Selector>),
-    Restart(Status, Option<Refusal>),
-    Remove(Option<Refusal>),
-}
+impl Owner {
+    pub async fn routing(&self) -> StoreResult<Routing> {
+        Ok(self.registry.send(GetRouting).await?)
+    }
 
-fn judge(record: &Subscription, login: Option<&Login>, catalog: &Catalog, now: Moment) -> Judgement {
-    if now >= record.lease_end {
-        return Judgement::Remove(None);
-    }
-    if !record.takes_room() {
-        return Judgement::Run(None);
-    }
-    match (reselect(catalog, login, &record.name, &record.arguments), &record.status) {
-        (Ok(selector), Status::Active) => Judgement::Run(Some(selector)),
-        (Ok(_), _) => Judgement::Restart(Status::Active, None),
-        (Err(refusal), _) if record.dialect.sends_control_bodies() => {
-            let body = format!(r#"{{"type":"terminated","error":{}}}"#, json!(record.dialect.error(&refusal)));
-            Judgement::Restart(Status::Terminating(body.into()), Some(refusal))
+    /// Lets this router begin attempts for `partitions` until then, or with `None` for ever.
+    pub fn grant(&self, partitions: Partitions, until: Option<Instant>) {
+        if self.shared.ownership.has_lapsed() {
+            self.open_streams.recheck(None);
         }
-        (Err(refusal @ (Refusal::UnknownEvent(_) | Refusal::SchemaChanged)), _) => Judgement::Remove(Some(refusal)),
-        (Err(_), Status::Suspended) => Judgement::Run(None),
-        (Err(_), _) => Judgement::Restart(Status::Suspended, None),
+        self.shared.ownership.grant(partitions, until);
     }
-}
 
-/// The selector for arguments that were once accepted, or why they no longer are.
-pub(super) fn reselect(
-    catalog: &Catalog,
-    login: Option<&Login>,
-    name: &str,
-    arguments: &str,
-) -> Result<Selector, Refusal> {
-    let kind = catalog.get(name)?;
-    let selector = login.ok_or(Refusal::Revoked)?.select(kind, &serde_json::from_str(arguments).unwrap_or_default());
-    selector.map_err(|refusal| if matches!(refusal, Refusal::Invalid(_)) { Refusal::SchemaChanged } else { refusal })
-}
+    /// Ends what a new catalog no longer allows, and says whether it differs from the old one.
+    /// Without a catalog, the present one is put in force again with the layouts that are stored now.
+    pub(super) async fn put_in_force(self: &Arc<Self>, catalog: Option<Catalog>) -> StoreResult<bool> {
+        let owner = self.clone();
+        detached(async move {
+            let Self { shared, catalogs, .. } = &*owner;
+            let _reloading = owner.reloading.lock().await;
+            let old = catalogs.for_sources.borrow().clone();
+            let new = with_layouts(&shared.directory, catalog.unwrap_or_else(|| Catalog::clone(&old))).await?;
+            let is_kept = |kind: &Arc<EventType>| {
+                new.get(&kind.name).is_ok_and(|now| now.definition == kind.definition && now.layouts == kind.layouts)
+            };
+            catalogs.for_selectors.store(new.clone());
+            let partitions = owner.routing().await?.partitions;
+            for kind in old.types().iter().filter(|kind| !is_kept(kind)) {
+                let subscriptions = shared.state.subscriptions(&[tag::name(&kind.name)], None, usize::MAX).await?;
+                let own = subscriptions.into_iter().filter(|record| partitions.contain(record.id));
+                change_all(own.map(|record| owner.refresh(record.id, None))).await?;
+            }
+            owner.open_streams.recheck(None);
+            let is_changed = old.types().len() != new.types().len() || !old.types().iter().all(is_kept);
+            Ok(catalogs.for_sources.send_if_modified(|catalog| {
+                *catalog = new.clone();
+                is_changed
+            }))
+        })
+        .await
+    }
 
-impl Router {
+    /// Returns false if the subscription's partition does not run here.
     /// `finished` is a generation that has sent its `terminated` body.
-    pub(super) async fn refresh_here(&self, id: SubscriptionId, finished: Option<u64>) -> StoreResult<Reply> {
-        let _refreshing = self.0.refreshing.lock(id).await;
-        if !self.0.shared.ownership.holds(id) {
-            return Ok(Reply::NotHere);
+    pub(super) async fn refresh(&self, id: SubscriptionId, finished: Option<u64>) -> StoreResult<bool> {
+        let _refreshing = self.refreshing.lock(id).await;
+        if !self.shared.ownership.holds(id) {
+            return Ok(false);
         }
         let live = self.settle(id, finished).await?;
         let (stopped, has_stopped) = oneshot::channel();
-        if !self.0.registry.send(Apply { id, live, stopped }).await.map_err(StoreError::failed)? {
-            return Ok(Reply::NotHere);
+        if !self.registry.send(Apply { id, live, stopped }).await? {
+            return Ok(false);
         }
         let _ = has_stopped.await;
-        Ok(self.inspect_here(id, 0).await)
+        Ok(true)
     }
 
     /// Rewrites the stored record until it is as it should be, and returns what is to run.
     async fn settle(&self, id: SubscriptionId, finished: Option<u64>) -> StoreResult<Option<Arc<Live>>> {
-        while let Some(record) = self.state().subscription(id).await? {
-            let login = self.directory().login(&record.login).await?;
+        while let Some(record) = self.shared.state.subscription(id).await? {
+            let login = self.shared.directory.login(&record.login).await?;
             let judgement = if finished == Some(record.generation) {
                 Judgement::Remove(None)
             } else {
-                judge(&record, login.as_ref(), &self.0.selecting.load(), Moment::now())
+                judge(&record, login.as_ref(), &self.catalogs.for_selectors.load(), Moment::now())
             };
             let (new, cause) = match judgement {
                 Judgement::Run(selector) => return Ok(Some(Live::new(record, selector))),
                 Judgement::Restart(status, cause) => {
-                    (Some(record.restarted(status, self.reader().log.bounds().await?.head)), cause)
+                    (Some(record.restarted(status, self.shared.reader.log.bounds().await?.head)), cause)
                 }
                 Judgement::Remove(cause) => (None, cause),
             };
             let has_ended = record.takes_room() && !new.as_ref().is_some_and(|new| new.takes_room());
             let write = SubscriptionWrite { id, old: Some(record.revision), new, limit: u64::MAX };
-            if self.state().write_subscription(write).await? == Written::Done && has_ended {
+            if self.shared.state.write_subscription(write).await? == Written::Done && has_ended {
                 let reason = match &cause {
                     None => "lease_ended",
                     Some(Refusal::UnknownEvent(_)) => "type_removed",
@@ -125,46 +129,26 @@ impl Router {
                     Some(_) => "access_lost",
                 };
                 let lapsed = || format!("Its lease ended at {} without a renewal.", record.lease_end);
-                self.note_end(&record, reason, cause.map_or_else(lapsed, |cause| cause.to_string()));
+                self.endings.add(&record, reason, cause.map_or_else(lapsed, |cause| cause.to_string()));
             }
         }
         Ok(None)
     }
 
-    pub(super) fn note_end(&self, record: &Subscription, reason: &str, detail: String) {
-        tracing::debug!(subscription = %record.id, reason, "subscription ended");
-        let Subscription { id, workspace, login, name, arguments, start, lease_end, .. } = record.clone();
-        let at = Moment::now().min(lease_end);
-        let mut ended = self.0.ended.lock();
-        if ended.len() >= ENDED {
-            ended.pop_front();
-        }
-        ended.push_back(Ended {
-            id,
-            workspace: workspace.into(),
-            login: login.into(),
-            name: name.into(),
-            arguments: arguments.into(),
-            start,
-            at,
-            reason: (reason.into(), detail),
-        });
-    }
-
     /// Starts the stored subscriptions of `partitions` where their checkpoints left them.
-    pub async fn adopt(&self, partitions: Partitions) -> StoreResult<()> {
-        if self.0.peers.is_some() {
+    pub async fn adopt(self: &Arc<Self>, partitions: Partitions) -> StoreResult<()> {
+        if self.is_in_cluster {
             // While it was out of touch, this router may have missed another's layouts.
             self.put_in_force(None).await?;
         }
-        let (_reloading, stored) = (self.0.reloading.lock().await, self.state().saved_in(partitions).await?);
+        let (_reloading, stored) = (self.reloading.lock().await, self.shared.state.saved_in(partitions).await?);
         // A row may name events that this router has yet to route, and they would be sent twice.
         let furthest = stored.iter().map(|saved| saved.routed).max().unwrap_or(0);
-        while self.whereabouts().await?.0 < furthest {
-            self.reader().log.bounds().await?;
+        while self.routing().await?.routed < furthest {
+            self.shared.reader.log.bounds().await?;
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
-        let (catalog, mut logins) = (self.0.selecting.load_full(), HashMap::new());
+        let (catalog, mut logins) = (self.catalogs.for_selectors.load_full(), HashMap::new());
         let mut stored = stored.into_iter().peekable();
         while stored.peek().is_some() {
             let (mut launches, mut unsettled, now) = (Vec::new(), Vec::new(), Moment::now());
@@ -177,7 +161,7 @@ impl Router {
                 }
             }
             let resettle = async |id| {
-                let (live, saved) = (self.settle(id, None).await?, self.state().saved(id).await?);
+                let (live, saved) = (self.settle(id, None).await?, self.shared.state.saved(id).await?);
                 StoreResult::Ok(live.zip(saved).map(|(live, saved)| Launch {
                     live,
                     progress: saved.progress,
@@ -187,21 +171,17 @@ impl Router {
             let resettled: Vec<_> =
                 iter(unsettled).map(resettle).buffer_unordered(CHANGES_AT_ONCE).try_collect().await?;
             launches.extend(resettled.into_iter().flatten());
-            self.0
-                .registry
-                .send(Adopt { launches, complete: Partitions::default() })
-                .await
-                .map_err(StoreError::failed)?;
+            self.registry.send(Adopt { launches, complete: Partitions::default() }).await?;
         }
-        self.0.registry.send(Adopt { launches: Vec::new(), complete: partitions }).await.map_err(StoreError::failed)
+        Ok(self.registry.send(Adopt { launches: Vec::new(), complete: partitions }).await?)
     }
 
     /// Refreshes what runs here and no longer agrees with the store, as when a router died between the two steps.
     pub async fn reconcile(&self) -> StoreResult<()> {
-        self.0.streams.recheck(None);
-        let mut running = self.0.registry.send(Revisions).await.map_err(StoreError::failed)?;
-        let (catalog, mut logins, mut stale) = (self.0.selecting.load_full(), HashMap::new(), Vec::new());
-        for Saved { subscription: record, .. } in self.state().saved_in(self.whereabouts().await?.1).await? {
+        self.open_streams.recheck(None);
+        let mut running = self.registry.send(Revisions).await?;
+        let (catalog, mut logins, mut stale) = (self.catalogs.for_selectors.load_full(), HashMap::new(), Vec::new());
+        for Saved { subscription: record, .. } in self.shared.state.saved_in(self.routing().await?.partitions).await? {
             let login = self.login_of(&record, &mut logins).await?;
             // A pin is part of the selector, and can change while the record does not.
             let is_current = running.remove(&record.id) == Some(record.revision)
@@ -209,8 +189,7 @@ impl Router {
                 && matches!(judge(&record, login, &catalog, Moment::now()), Judgement::Run(_));
             stale.extend((!is_current).then_some(record.id));
         }
-        let refreshes = iter(stale.into_iter().chain(running.into_keys())).map(|id| self.refresh_here(id, None));
-        refreshes.buffer_unordered(CHANGES_AT_ONCE).try_for_each(async |_| Ok(())).await
+        change_all(stale.into_iter().chain(running.into_keys()).map(|id| self.refresh(id, None))).await
     }
 
     async fn login_of<'a>(
@@ -219,7 +198,7 @@ impl Router {
         known: &'a mut HashMap<Box<str>, Option<Login>>,
     ) -> StoreResult<Option<&'a Login>> {
         if !known.contains_key(&record.login) {
-            known.insert(record.login.clone(), self.directory().login(&record.login).await?);
+            known.insert(record.login.clone(), self.shared.directory.login(&record.login).await?);
         }
         Ok(known[&record.login].as_ref())
     }
@@ -227,16 +206,14 @@ impl Router {
     /// Begins no more attempts for `partitions`, waits up to `grace` for those in flight, and checkpoints.
     /// Returns the partitions that still had some in flight.
     pub async fn wind_down(&self, partitions: Partitions, grace: Duration) -> StoreResult<Partitions> {
-        let busy = self.0.shared.ownership.end(partitions, grace).await;
-        let _ = self.write_history().await;
-        self.checkpoint().await.map(|()| busy)
+        let busy = self.shared.ownership.end(partitions, grace).await;
+        let _ = self.recorder.write_history().await;
+        self.recorder.checkpoint().await.map(|()| busy)
     }
 
     /// Stops the actors of partitions that are no longer this router's.
     pub async fn release(&self, partitions: Partitions) -> StoreResult<()> {
-        self.0.shared.ownership.end(partitions, Duration::ZERO).await;
-        let mut checkpointer = self.0.checkpointer.lock().await;
-        checkpointer.release(partitions);
-        self.0.registry.send(Release(partitions)).await.map_err(StoreError::failed)
+        self.shared.ownership.end(partitions, Duration::ZERO).await;
+        self.recorder.release(partitions).await
     }
 }

@@ -193,16 +193,16 @@ impl<'a> Link<'a> {
 
     /// A stream that this opens counts against the login's limit, and ends with the login or the router.
     pub async fn pass_bodiless(&self) -> Result<HttpResponse, Fault> {
-        let (router, mut seat) = (&self.app.router, None);
+        let (router, mut slot) = (&self.app.router, None);
         if let Some(login) = self.login.filter(|_| self.request.method() == Method::GET) {
-            let taken = router.seat(login, None, String::new()).await;
-            seat =
+            let taken = router.streams.reserve(login, None, String::new()).await;
+            slot =
                 Some(taken.map_err(|refusal| Fault::new(StatusCode::TOO_MANY_REQUESTS, -32603, refusal.to_string()))?);
         }
         let closing = router.closing().clone();
         let end = async move {
-            match seat {
-                Some(seat) => drop(closing.run_until_cancelled(seat.revoked()).await),
+            match slot {
+                Some(slot) => drop(closing.run_until_cancelled(slot.revoked()).await),
                 None => closing.cancelled().await,
             }
         };

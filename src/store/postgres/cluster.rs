@@ -79,7 +79,7 @@ impl Node {
             node.signals.nodes.wait(Duration::from_millis(100)).await;
         }
         actix_web::rt::spawn(node.clone().keep_balance());
-        router.ask_all(Command::LearnLayouts).await?;
+        router.commands.ask_all(Command::LearnLayouts).await?;
         Ok(node)
     }
 
@@ -88,7 +88,7 @@ impl Node {
         self.is_leaving.set(true);
         let _balancing = self.balancing.lock().await;
         self.leases.announce(&Knowledge::of(&self.router.catalog()), true).await?;
-        self.hand_over(self.router.whereabouts().await?.1).await
+        self.hand_over(self.router.owner.routing().await?.partitions).await
     }
 
     /// Ends the membership, once no request here waits for another node's reply.
@@ -110,7 +110,7 @@ impl Node {
         let asked = Instant::now();
         if self.leases.renew().await? {
             self.owned_until.set(self.owned_until.get().max(asked + LEASE - MARGIN));
-            self.router.grant(self.granted.get(), Some(self.owned_until.get()));
+            self.router.owner.grant(self.granted.get(), Some(self.owned_until.get()));
         }
         Ok(())
     }
@@ -121,7 +121,7 @@ impl Node {
             self.signals.nodes.wait(BEAT / 2).await;
             let mut outcome = self.balance().await.map(drop);
             if outcome.is_ok() && self.is_in_doubt.take() {
-                outcome = self.router.reconcile().await.inspect_err(|_| self.is_in_doubt.set(true));
+                outcome = self.router.owner.reconcile().await.inspect_err(|_| self.is_in_doubt.set(true));
             }
             trouble.note(&outcome);
         }
@@ -140,15 +140,15 @@ impl Node {
         }
         let share = share(&self.members().await?, self.leases.node);
         let own = self.leases.claim(share).await?;
-        let running = self.router.whereabouts().await?.1;
+        let running = self.router.owner.routing().await?.partitions;
         self.stop(running.without(own)).await?;
         let (kept, taken): (Partitions, _) = (own.iter().take(share).collect(), own.without(running));
         let taken = taken.without(own.without(kept));
         // Granted first, so that the actors need not wait for it. This also resumes a hand-over that was called off.
         self.granted.set(kept);
-        self.router.grant(kept, Some(self.owned_until.get()));
+        self.router.owner.grant(kept, Some(self.owned_until.get()));
         if !taken.is_empty() {
-            if let Err(error) = self.router.adopt(taken).await {
+            if let Err(error) = self.router.owner.adopt(taken).await {
                 self.stop(taken).await?;
                 return Err(error);
             }
@@ -193,14 +193,14 @@ impl Node {
 
     async fn stop(&self, partitions: Partitions) -> StoreResult<()> {
         self.granted.set(self.granted.get().without(partitions));
-        if partitions.is_empty() { Ok(()) } else { self.router.release(partitions).await }
+        if partitions.is_empty() { Ok(()) } else { self.router.owner.release(partitions).await }
     }
 
     async fn hand_over(&self, mut partitions: Partitions) -> StoreResult<()> {
         self.granted.set(self.granted.get().without(partitions));
         let deadline = Instant::now() + self.router.settings().timeout;
         while !partitions.is_empty() {
-            let busy = self.router.wind_down(partitions, Duration::from_millis(100)).await?;
+            let busy = self.router.owner.wind_down(partitions, Duration::from_millis(100)).await?;
             let busy = if Instant::now() < deadline { busy } else { Partitions::default() };
             self.stop(partitions.without(busy)).await?;
             self.leases.give_up(partitions.without(busy)).await?;

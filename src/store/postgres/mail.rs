@@ -51,7 +51,8 @@ impl Post {
                     Ok(Letter::Ask { from, ticket, command }) => {
                         let (post, router) = (self.clone(), router.clone());
                         actix_web::rt::spawn(async move {
-                            post.send(from, &Letter::Answer { ticket, reply: router.execute(&command).await }).await
+                            post.send(from, &Letter::Answer { ticket, reply: router.commands.execute(&command).await })
+                                .await
                         });
                     }
                     Ok(Letter::Answer { ticket, reply }) => {

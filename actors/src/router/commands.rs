@@ -1,14 +1,22 @@
 //! The plain commands by which a request reaches a subscription's actor, on this router or another.
 
+use std::sync::Arc;
+
+use actix::Addr;
 use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
-use super::{Ended, Notice, Router};
+use super::endings::{Ended, Endings};
+use super::notices::{Notice, Notices};
+use super::open_streams::OpenStreams;
+use super::owner::Owner;
+use super::recorder::Recorder;
 use crate::model::cursor::Position;
 use crate::model::subscription::SubscriptionId;
-use crate::registry::Matching;
-use crate::store::{StoreError, StoreResult};
+use crate::registry::{Actors, Matching, Registry};
+use crate::shared::Shared;
+use crate::store::StoreResult;
 use crate::subscription::{Mail, Report};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -72,11 +80,26 @@ pub trait Peers: Send + Sync {
     async fn ask_others(&self, command: &Command) -> StoreResult<Vec<Reply>>;
 }
 
-impl Router {
+pub struct Commands {
+    pub(super) shared: Arc<Shared>,
+    pub(super) registry: Addr<Registry>,
+    pub(super) actors: Actors,
+    pub(super) peers: Option<Arc<dyn Peers>>,
+    pub(super) owner: Arc<Owner>,
+    pub(super) recorder: Arc<Recorder>,
+    pub(super) open_streams: Arc<OpenStreams>,
+    pub(super) endings: Arc<Endings>,
+    pub(super) notices: Arc<Notices>,
+}
+
+impl Commands {
     /// Carries out a command on this router.
     pub async fn execute(&self, command: &Command) -> StoreResult<Reply> {
         Ok(match *command {
-            Command::Refresh(id) => self.refresh_here(id, None).await?,
+            Command::Refresh(id) => match self.owner.refresh(id, None).await? {
+                true => self.inspect_here(id, 0).await,
+                false => Reply::NotHere,
+            },
             Command::Inspect(id, retries) => self.inspect_here(id, retries).await,
             Command::RetryNow(id) => {
                 self.mail(id, Mail::RetryNow).await.map_or_else(|| self.absent(id), |(count, _)| Reply::Count(count))
@@ -86,37 +109,31 @@ impl Router {
                 else {
                     return Ok(self.absent(id));
                 };
-                self.checkpoint().await?;
+                self.recorder.checkpoint().await?;
                 Reply::Count(count)
             }
             Command::Recheck { ref login } => {
-                self.0.streams.recheck(Some(login));
+                self.open_streams.recheck(Some(login));
                 Reply::Nothing
             }
-            Command::Matching(position, limit) => match self.reader().log.get(position).await? {
-                Some(event) => {
-                    Reply::Ids(self.0.registry.send(Matching { event, limit }).await.map_err(StoreError::failed)?)
-                }
+            Command::Matching(position, limit) => match self.shared.reader.log.get(position).await? {
+                Some(event) => Reply::Ids(self.registry.send(Matching { event, limit }).await?),
                 None => Reply::Nothing,
             },
-            Command::WriteHistory => self.write_history().await.map(|()| Reply::Nothing)?,
-            Command::LearnLayouts => self.put_in_force(None).await.map(|_| Reply::Nothing)?,
-            Command::Streams { ref login } => Reply::Count(self.0.streams.count(login)),
-            Command::Notices => Reply::Notices(self.0.notices.list()),
+            Command::WriteHistory => self.recorder.write_history().await.map(|()| Reply::Nothing)?,
+            Command::LearnLayouts => self.owner.put_in_force(None).await.map(|_| Reply::Nothing)?,
+            Command::Streams { ref login } => Reply::Count(self.open_streams.count(login)),
+            Command::Notices => Reply::Notices(self.notices.list()),
             Command::Ended { id, ref workspace, limit } => {
-                let is_wanted = |ended: &&Ended| {
-                    id.is_none_or(|id| id == ended.id)
-                        && workspace.as_ref().is_none_or(|workspace| *workspace == ended.workspace)
-                };
-                Reply::Ended(self.0.ended.lock().iter().rev().filter(is_wanted).take(limit).cloned().collect())
+                Reply::Ended(self.endings.list(id, workspace.as_deref(), limit))
             }
         })
     }
 
     /// Has the subscription's owner carry out a command.
     pub async fn ask(&self, id: SubscriptionId, command: Command) -> StoreResult<Reply> {
-        let Some(peers) = &self.0.peers else { return self.execute(&command).await };
-        match if self.0.shared.ownership.holds(id) { self.execute(&command).await? } else { Reply::NotHere } {
+        let Some(peers) = &self.peers else { return self.execute(&command).await };
+        match if self.shared.ownership.holds(id) { self.execute(&command).await? } else { Reply::NotHere } {
             Reply::NotHere => peers.ask_owner(id, &command).await,
             reply => Ok(reply),
         }
@@ -124,10 +141,15 @@ impl Router {
 
     pub async fn ask_all(&self, command: Command) -> StoreResult<Vec<Reply>> {
         let mut replies = vec![self.execute(&command).await?];
-        if let Some(peers) = &self.0.peers {
+        if let Some(peers) = &self.peers {
             replies.extend(peers.ask_others(&command).await?);
         }
         Ok(replies)
+    }
+
+    /// Has every router write the attempts that have gathered, so that a read of the history sees them.
+    pub async fn gather_history(&self) {
+        let _ = self.ask_all(Command::WriteHistory).await;
     }
 
     pub async fn inspect(&self, id: SubscriptionId, retries: usize) -> StoreResult<Option<Inspection>> {
@@ -138,18 +160,18 @@ impl Router {
         Ok(self.ask(id, Command::Refresh(id)).await?.into_inspection())
     }
 
-    pub(super) async fn inspect_here(&self, id: SubscriptionId, retries: usize) -> Reply {
+    async fn inspect_here(&self, id: SubscriptionId, retries: usize) -> Reply {
         let answer = self.mail(id, |reply| Mail::Inspect { retries, reply }).await;
         answer.map_or_else(|| self.absent(id), |(report, restarts)| Reply::Actor(Inspection { report, restarts }))
     }
 
     fn absent(&self, id: SubscriptionId) -> Reply {
-        if self.0.shared.ownership.holds(id) { Reply::Nothing } else { Reply::NotHere }
+        if self.shared.ownership.holds(id) { Reply::Nothing } else { Reply::NotHere }
     }
 
     async fn mail<T>(&self, id: SubscriptionId, mail: impl FnOnce(oneshot::Sender<T>) -> Mail) -> Option<(T, u32)> {
         let (reply, answer) = oneshot::channel();
-        let restarts = self.0.actors.send(id, mail(reply))?;
+        let restarts = self.actors.send(id, mail(reply))?;
         Some((answer.await.ok()?, restarts))
     }
 }

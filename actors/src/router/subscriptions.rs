@@ -6,7 +6,10 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::{Router, detached};
+use super::background::{Retrier, detached};
+use super::commands::Commands;
+use super::endings::Endings;
+use super::locks::Locks;
 use crate::model::cursor::Cursor;
 use crate::model::dialect::Dialect;
 use crate::model::json;
@@ -18,6 +21,7 @@ use crate::model::subscription::{Status, Subscription, SubscriptionId, tag};
 use crate::model::time::Moment;
 use crate::model::url::CallbackUrl;
 use crate::reader::Resume;
+use crate::shared::Shared;
 use crate::store::{Record, StoreResult, SubscriptionWrite, Written};
 use crate::subscription::Report;
 
@@ -57,12 +61,12 @@ pub struct Subscribed {
 
 /// Marks a login's callback at which an operator has deleted a subscription since the last challenge.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
-struct Doubt {
+struct Unverified {
     callback: String,
     nonce: u64,
 }
 
-impl Record for Doubt {
+impl Record for Unverified {
     const KIND: &str = "doubt";
 
     fn id(&self) -> &str {
@@ -70,15 +74,24 @@ impl Record for Doubt {
     }
 }
 
-impl Router {
-    pub async fn subscribe(&self, request: SubscribeRequest) -> Result<Subscribed, Refusal> {
-        let router = self.clone();
+pub struct Subscriptions {
+    pub(super) shared: Arc<Shared>,
+    pub(super) commands: Arc<Commands>,
+    pub(super) endings: Arc<Endings>,
+    pub(super) retrier: Retrier,
+    /// One subscribe at a time for each id, so that identical calls share a challenge.
+    pub(super) subscribing: Locks,
+}
+
+impl Subscriptions {
+    pub async fn subscribe(self: &Arc<Self>, request: SubscribeRequest) -> Result<Subscribed, Refusal> {
+        let this = self.clone();
         detached(async move {
             let id = request.identity.id(&request.login);
-            let _subscribing = router.0.subscribing.lock(id).await;
+            let _subscribing = this.subscribing.lock(id).await;
             let mut is_verified = false;
             loop {
-                if let Some(subscribed) = router.try_subscribe(id, &request, &mut is_verified).await? {
+                if let Some(subscribed) = this.try_subscribe(id, &request, &mut is_verified).await? {
                     return Ok(subscribed);
                 }
             }
@@ -94,13 +107,13 @@ impl Router {
         is_verified: &mut bool,
     ) -> Result<Option<Subscribed>, Refusal> {
         let (SubscribeRequest { login, identity, selector, secret, dialect, .. }, settings) =
-            (request, self.settings());
+            (request, &self.shared.settings);
         let limit = settings.subscriptions_per_organization;
         let no_room = Refusal::Exhausted { limit: "subscriptions", max: limit };
-        let stored = self.state().subscription(id).await?;
+        let stored = self.shared.state.subscription(id).await?;
         let live = stored.as_ref().filter(|record| record.is_live(Moment::now()));
         if !stored.as_ref().is_some_and(|record| record.takes_room())
-            && self.state().room_taken(&login.organization).await? >= limit
+            && self.shared.state.room_taken(&login.organization).await? >= limit
         {
             return Err(no_room);
         }
@@ -133,7 +146,7 @@ impl Router {
                 )
             }
             None => {
-                let start = self.reader().start(selector, request.resume).await?;
+                let start = self.shared.reader.start(selector, request.resume).await?;
                 let record = Subscription {
                     id,
                     generation: rand::random(),
@@ -168,89 +181,99 @@ impl Router {
             Written::Conflict => return Ok(None),
             Written::NoRoom => return Err(no_room),
         }
-        let report = self.refresh(id).await.inspect_err(|_| self.insist_on(id))?.map(|inspection| inspection.report);
+        let report = self
+            .commands
+            .refresh(id)
+            .await
+            .inspect_err(|_| self.refresh_later(id))?
+            .map(|inspection| inspection.report);
         let renewal = live.map(|_| report.unwrap_or(Report { watermark: start, ..Report::default() }));
         let cursor = selector
             .kind
             .replay
-            .then(|| self.reader().log.epochs().cursor(renewal.as_ref().map_or(start, |report| report.watermark)));
+            .then(|| self.shared.reader.log.epochs().cursor(renewal.as_ref().map_or(start, |report| report.watermark)));
         Ok(Some(Subscribed { id, lease_end, cursor, truncated, renewal }))
     }
 
     async fn write(&self, write: SubscriptionWrite) -> StoreResult<Written> {
         let id = write.id;
-        self.state().write_subscription(write).await.inspect_err(|_| self.insist_on(id))
+        self.shared.state.write_subscription(write).await.inspect_err(|_| self.refresh_later(id))
     }
 
-    fn insist_on(&self, id: SubscriptionId) {
-        self.insist(async move |router| router.refresh(id).await.map(drop));
+    fn refresh_later(&self, id: SubscriptionId) {
+        let commands = self.commands.clone();
+        self.retrier.retry(async move || commands.refresh(id).await.map(drop));
     }
 
     /// Challenges the callback, unless the dialect lets a live subscription at the same URL vouch for it.
     async fn verify(&self, id: SubscriptionId, request: &SubscribeRequest, is_new: bool) -> Result<(), Refusal> {
         let (SubscribeRequest { login, identity: Identity { url, .. }, selector, .. }, settings) =
-            (request, self.settings());
+            (request, &self.shared.settings);
         let callback = tag::callback(&login.id, url);
-        let doubt = self.directory().get::<Doubt>(&callback).await?;
-        if is_new && doubt.is_none() && request.dialect.trusts_verified_urls() {
-            let others = self.state().subscriptions(std::slice::from_ref(&callback), None, 16).await?;
+        let unverified = self.shared.directory.get::<Unverified>(&callback).await?;
+        if is_new && unverified.is_none() && request.dialect.trusts_verified_urls() {
+            let others = self.shared.state.subscriptions(std::slice::from_ref(&callback), None, 16).await?;
             if others.iter().any(|other| other.is_live(Moment::now())) {
                 return Ok(());
             }
         }
         let max = settings.verifications_per_minute;
-        let turn = self.state().take_turn(&format!("verify:{}", login.id), max, Moment::now()).await?;
+        let turn = self.shared.state.take_turn(&format!("verify:{}", login.id), max, Moment::now()).await?;
         turn.map_err(|retry_after| Refusal::TooManyChallenges { max, retry_after })?;
-        self.callbacks()
+        self.shared
+            .callbacks
             .challenge(url, id, &request.secret, settings.verify_timeout)
             .await
             .map_err(Refusal::Callback)?;
         // The callback may have taken seconds, in which the login could have been revoked.
-        self.directory().login(&login.id).await?.ok_or(Refusal::Revoked)?.view(&selector.kind)?;
-        if doubt.is_some() {
-            self.directory()
-                .update(&callback, |stored: Option<Doubt>| stored.filter(|stored| Some(stored) != doubt.as_ref()))
+        self.shared.directory.login(&login.id).await?.ok_or(Refusal::Revoked)?.view(&selector.kind)?;
+        if unverified.is_some() {
+            self.shared
+                .directory
+                .update(&callback, |stored: Option<Unverified>| {
+                    stored.filter(|stored| Some(stored) != unverified.as_ref())
+                })
                 .await?;
         }
         Ok(())
     }
 
     /// Returns whether there was such a subscription.
-    pub async fn unsubscribe(&self, login: &Login, identity: &Identity) -> StoreResult<bool> {
+    pub async fn unsubscribe(self: &Arc<Self>, login: &Login, identity: &Identity) -> StoreResult<bool> {
         self.end(identity.id(login), false).await
     }
 
     /// Ends a subscription for an operator, and returns whether there was one.
-    pub async fn delete(&self, id: SubscriptionId) -> StoreResult<bool> {
+    pub async fn delete(self: &Arc<Self>, id: SubscriptionId) -> StoreResult<bool> {
         self.end(id, true).await
     }
 
-    async fn end(&self, id: SubscriptionId, by_operator: bool) -> StoreResult<bool> {
-        let router = self.clone();
+    async fn end(self: &Arc<Self>, id: SubscriptionId, by_operator: bool) -> StoreResult<bool> {
+        let this = self.clone();
         detached(async move {
             while let Some(record) =
-                router.state().subscription(id).await?.filter(|record| record.is_live(Moment::now()))
+                this.shared.state.subscription(id).await?.filter(|record| record.is_live(Moment::now()))
             {
                 if by_operator {
-                    router
-                        .directory()
-                        .put(&Doubt { callback: tag::callback(&record.login, &record.url), nonce: rand::random() })
+                    this.shared
+                        .directory
+                        .put(&Unverified { callback: tag::callback(&record.login, &record.url), nonce: rand::random() })
                         .await?;
                 }
                 let write = SubscriptionWrite { id, old: Some(record.revision), new: None, limit: 0 };
-                if router.write(write).await? == Written::Done {
+                if this.write(write).await? == Written::Done {
                     let (reason, detail) = if by_operator {
                         ("deleted", "An operator deleted it.")
                     } else {
                         ("unsubscribed", "Its client unsubscribed.")
                     };
-                    router.note_end(&record, reason, detail.into());
-                    router.refresh(id).await.inspect_err(|_| router.insist_on(id))?;
+                    this.endings.add(&record, reason, detail.into());
+                    this.commands.refresh(id).await.inspect_err(|_| this.refresh_later(id))?;
                     return Ok(true);
                 }
             }
             // An earlier call may have failed after its write.
-            router.refresh(id).await?;
+            this.commands.refresh(id).await?;
             Ok(false)
         })
         .await

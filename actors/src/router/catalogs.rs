@@ -1,0 +1,46 @@
+//! The catalog in force, and the layouts that its types have had.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use arc_swap::ArcSwap;
+use serde::{Deserialize, Serialize};
+use tokio::sync::watch;
+
+use crate::model::catalog::{Catalog, Layout};
+use crate::store::{Directory, Record, StoreResult};
+
+/// Selectors learn of a new catalog before sources do, so that none misses an event of a new layout.
+pub struct Catalogs {
+    pub for_selectors: ArcSwap<Catalog>,
+    pub for_sources: watch::Sender<Arc<Catalog>>,
+}
+
+impl Catalogs {
+    pub fn new(catalog: Arc<Catalog>) -> Self {
+        Self { for_selectors: ArcSwap::new(catalog.clone()), for_sources: watch::Sender::new(catalog) }
+    }
+}
+
+/// The field layouts that the types of stored events have had.
+#[derive(Default, Serialize, Deserialize)]
+struct Layouts(BTreeMap<String, Vec<Layout>>);
+
+impl Record for Layouts {
+    const KIND: &str = "layouts";
+
+    fn id(&self) -> &str {
+        "all"
+    }
+}
+
+/// Stores the catalog's layouts before any event can have them.
+pub async fn with_layouts(directory: &Directory, mut catalog: Catalog) -> StoreResult<Arc<Catalog>> {
+    let share = |known: Option<Layouts>| {
+        let mut known = known.unwrap_or_default();
+        catalog.share_layouts(&mut known.0);
+        Some(known)
+    };
+    directory.update("all", share).await?;
+    Ok(Arc::new(catalog))
+}

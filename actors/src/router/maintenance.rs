@@ -1,0 +1,75 @@
+//! The router's recurring work: checkpoints, history, retention, and subscriptions that are over.
+
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use actix::Addr;
+use futures_util::StreamExt;
+use tokio::sync::mpsc;
+use tokio::time::MissedTickBehavior;
+use tokio_util::sync::DropGuard;
+
+use super::background::CHANGES_AT_ONCE;
+use super::owner::Owner;
+use super::recorder::Recorder;
+use crate::model::subscription::SubscriptionId;
+use crate::model::time::Moment;
+use crate::registry::{ClockStepped, Registry};
+use crate::shared::Shared;
+use crate::store::StoreResult;
+use crate::trouble::Trouble;
+
+/// A crash repeats at most the deliveries of this time, and of one write.
+const CHECKPOINT_EVERY: Duration = Duration::from_millis(750);
+/// The wall clock has stepped if it parts from the monotonic one by more than this.
+const CLOCK_STEP: Duration = Duration::from_secs(2);
+
+pub struct Maintenance {
+    pub shared: Arc<Shared>,
+    pub registry: Addr<Registry>,
+    pub owner: Arc<Owner>,
+    pub recorder: Arc<Recorder>,
+    /// Tells the router if this work has panicked.
+    pub _alive: DropGuard,
+}
+
+impl Maintenance {
+    pub async fn run(self, mut overs: mpsc::UnboundedReceiver<(SubscriptionId, Option<u64>)>) {
+        // An actor that is still there a second later says so again, so a failure here needs no retry.
+        let reap = async |(id, finished)| drop(self.owner.refresh(id, finished).await);
+        let mut clocks = (Instant::now(), Moment::now());
+        let watch_clock = async || {
+            let (monotonic, wall) = std::mem::replace(&mut clocks, (Instant::now(), Moment::now()));
+            if Duration::from_millis(clocks.1.0.abs_diff((wall + (clocks.0 - monotonic)).0)) > CLOCK_STEP {
+                tracing::warn!(now = %clocks.1, "the clock has stepped");
+                self.registry.do_send(ClockStepped);
+            }
+            Ok(())
+        };
+        tokio::join!(
+            futures_util::stream::poll_fn(|task| overs.poll_recv(task)).for_each_concurrent(CHANGES_AT_ONCE, reap),
+            every(CHECKPOINT_EVERY, "writing checkpoints", async || self.recorder.checkpoint().await),
+            every(Duration::from_millis(900), "writing the history", async || self.recorder.write_history().await),
+            every(Duration::from_secs(1), "retention", async || self.trim().await),
+            every(Duration::from_secs(1), "measuring the backlog", async || self.recorder.measure_backlog().await),
+            every(Duration::from_secs(1), "watching the clock", watch_clock),
+        );
+    }
+
+    /// Nothing is trimmed before it has been routed, so every event that a subscription loses is counted.
+    async fn trim(&self) -> StoreResult<()> {
+        let log = &self.shared.reader.log;
+        let expired =
+            self.shared.reader.last_before(Moment::now() - self.shared.settings.retention, log.bounds().await?).await?;
+        log.trim(expired.min(self.shared.state.routed().await?)).await
+    }
+}
+
+async fn every(period: Duration, job: &'static str, mut run: impl AsyncFnMut() -> StoreResult<()>) {
+    let (mut ticks, mut trouble) = (tokio::time::interval(period), Trouble::new(job));
+    ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
+    loop {
+        ticks.tick().await;
+        trouble.note(&run().await);
+    }
+}
