@@ -3,6 +3,7 @@
 //! [`router::Router`] is the way in; [`store`] is what it needs from its host.
 
 pub mod callback;
+pub mod failure_log;
 pub mod metrics;
 pub mod model;
 mod ownership;
@@ -14,4 +15,3 @@ pub mod store;
 pub mod subscription;
 #[cfg(test)]
 mod testing;
-pub mod trouble;

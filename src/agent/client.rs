@@ -4,7 +4,7 @@ use std::net::ToSocketAddrs;
 
 use anyhow::{Context, Result, anyhow, bail};
 use awc::http::Method;
-use rookery_actors::callback::{AddressGuard, Dialer, Line};
+use rookery_actors::callback::{AddressGuard, Dialer, HttpClient};
 use rookery_actors::model::url::CallbackUrl;
 use serde_json::Value;
 
@@ -23,7 +23,7 @@ pub struct Target {
 pub struct Client {
     pub url: CallbackUrl,
     pub mcp_path: String,
-    line: std::rc::Rc<Line>,
+    http: std::rc::Rc<HttpClient>,
     key: String,
 }
 
@@ -31,7 +31,7 @@ impl Client {
     pub fn new(url: &str, key: &str, tls: rustls::ClientConfig) -> Result<Self> {
         let url = CallbackUrl::parse(url, true).map_err(|fault| anyhow!("the router's address {url:?} {fault}"))?;
         Ok(Self {
-            line: Dialer::new(AddressGuard::open(), tls).line(&url).into(),
+            http: Dialer::new(AddressGuard::open(), tls).client(&url).into(),
             url,
             mcp_path: "/mcp".into(),
             key: key.into(),
@@ -77,7 +77,7 @@ impl Client {
     }
 
     pub fn request(&self, method: Method, target: &str) -> awc::ClientRequest {
-        self.line.request(method, &[self.url.target().trim_end_matches('/'), target].concat()).bearer_auth(&self.key)
+        self.http.request(method, &[self.url.target().trim_end_matches('/'), target].concat()).bearer_auth(&self.key)
     }
 
     /// Sends a request, and turns an error status into an error with the router's own explanation.

@@ -79,7 +79,13 @@ impl IssuerKeys {
             .map_err(Into::into)
             .and_then(|keys| keys);
         let keys = downloaded
-            .inspect_err(|error| tracing::warn!(url = settings.jwks_url, %error, "the issuer's keys cannot be fetched"))
+            .inspect_err(|error| {
+                tracing::warn!(
+                    url = settings.jwks_url,
+                    error = format!("{error:#}"),
+                    "the issuer's keys cannot be fetched"
+                )
+            })
             .ok()
             .or(keys)
             .unwrap_or_default();
@@ -89,8 +95,8 @@ impl IssuerKeys {
 
 async fn download(app: &App, url: &str) -> anyhow::Result<Keys> {
     let url = CallbackUrl::parse(url, true).map_err(|fault| anyhow!("the URL {fault}"))?;
-    let line = app.router.callbacks().dialer.unguarded().line(&url);
-    let mut response = line.request(Method::GET, url.target()).send().await.map_err(|error| anyhow!("{error}"))?;
+    let client = app.router.callbacks().dialer.unguarded().client(&url);
+    let mut response = client.request(Method::GET, url.target()).send().await.map_err(|error| anyhow!("{error}"))?;
     ensure!(response.status().is_success(), "the answer had status {}", response.status());
     let set: Value = serde_json::from_slice(&response.body().await?)?;
     // A key of a kind that is not understood must not spoil the others.

@@ -12,6 +12,7 @@ use std::time::Duration;
 
 use actix_web::HttpRequest;
 use actix_web::web::{Data, ServiceConfig};
+use rookery_actors::model::error::Chain;
 use rookery_actors::model::login::Login;
 use rookery_actors::model::scope::WEBHOOK_SCOPE;
 
@@ -92,7 +93,7 @@ pub async fn authenticate(app: &App, request: &HttpRequest, path: &str) -> Resul
 pub async fn sweep(app: Data<App>) {
     loop {
         if let Err(error) = sessions::sweep(app.router.directory()).await {
-            tracing::debug!(%error, "expired sessions stay until the next sweep");
+            tracing::debug!(error = %Chain(&error), "expired sessions stay until the next sweep");
         }
         tokio::time::sleep(Duration::from_secs(3600)).await;
     }

@@ -38,11 +38,11 @@ fn too_many(what: &str) -> Problem {
     )
 }
 
-/// Spends one of the caller's turns at `what`, and one of everybody's.
+/// Spends one of the caller's tokens at `what`, and one of everybody's.
 pub async fn spend(app: &App, request: &HttpRequest, what: &str, per_minute: u64) -> Result<(), Problem> {
     for (key, per_minute) in [(format!("{what}:{}", caller(request)), per_minute), (what.into(), CALLERS * per_minute)]
     {
-        app.router.state().take_turn(&key, per_minute, Moment::now()).await?.map_err(|_| too_many(what))?;
+        app.router.state().take_token(&key, per_minute, Moment::now()).await?.map_err(|_| too_many(what))?;
     }
     Ok(())
 }
@@ -64,7 +64,7 @@ pub async fn check_typed_key<T>(
     }
     let found = find.await?;
     if found.is_none()
-        && let Err(wait) = app.router.state().take_turn(&format!("keys:{caller}"), WRONG_KEYS_PER_MINUTE, now).await?
+        && let Err(wait) = app.router.state().take_token(&format!("keys:{caller}"), WRONG_KEYS_PER_MINUTE, now).await?
     {
         let mut blocked = blocked.lock();
         blocked.retain(|_, until| now < *until);

@@ -35,8 +35,8 @@ impl<'a> Exchange<'a> {
         let link = site
             .upstream
             .as_ref()
-            .zip(worker.line.as_ref())
-            .map(|(upstream, line)| Link::new(app, &site.endpoint, upstream, line, request, login));
+            .zip(worker.client.as_ref())
+            .map(|(upstream, client)| Link::new(app, &site.endpoint, upstream, client, request, login));
         Self { app, request, reader: login.filter(|_| site.endpoint.events), link, has_login: login.is_some() }
     }
 

@@ -16,7 +16,7 @@ use actix_web::http::header::{self, HeaderValue};
 use actix_web::http::{Method, StatusCode};
 use actix_web::web::{self, Data, Payload, ServiceConfig};
 use actix_web::{HttpRequest, HttpResponse, ResponseError};
-use rookery_actors::callback::Line;
+use rookery_actors::callback::HttpClient;
 use rookery_actors::model::json;
 use serde_json::Value;
 
@@ -48,16 +48,18 @@ impl Site {
 /// A site on one worker thread, which has its own connections to the upstream.
 struct WorkerSite {
     site: Arc<Site>,
-    line: Option<std::rc::Rc<Line>>,
+    client: Option<std::rc::Rc<HttpClient>>,
 }
 
 pub fn routes(routes: &mut ServiceConfig, app: &App, sites: &[Arc<Site>]) {
     for site in sites {
-        let line =
-            site.upstream.as_ref().map(|upstream| app.router.callbacks().dialer.unguarded().line(&upstream.url).into());
+        let client = site
+            .upstream
+            .as_ref()
+            .map(|upstream| app.router.callbacks().dialer.unguarded().client(&upstream.url).into());
         routes.service(
             web::resource(&site.endpoint.path)
-                .app_data(Data::new(WorkerSite { site: site.clone(), line }))
+                .app_data(Data::new(WorkerSite { site: site.clone(), client }))
                 .to(endpoint),
         );
     }
@@ -110,7 +112,7 @@ async fn serve(
     payload: Payload,
 ) -> Result<HttpResponse, Problem> {
     let (endpoint, method) = (&worker.site.endpoint, request.method());
-    let is_in_session = worker.line.is_some() && request.headers().contains_key(upstream::SESSION_HEADER);
+    let is_in_session = worker.client.is_some() && request.headers().contains_key(upstream::SESSION_HEADER);
     if method == Method::OPTIONS {
         let asked = request
             .headers()

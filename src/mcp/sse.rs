@@ -88,7 +88,7 @@ impl Push {
                 &json!({ "cursor": cursor(), "truncated": truncated, "heartbeatMs": millis(*heartbeat) }),
             ),
             Frame::Heartbeat => framer.notification("notifications/events/heartbeat", &json!({ "cursor": cursor() })),
-            Frame::Trouble(refusal) => {
+            Frame::Unavailable(refusal) => {
                 framer.notification("notifications/events/error", &json!({ "error": dialect.error(&refusal) }))
             }
             Frame::Terminated(refusal) => {

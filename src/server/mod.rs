@@ -75,7 +75,7 @@ pub async fn start(config: Config, origin: Origin, admin_key: Option<String>) ->
         state,
         dialer: config.callbacks.dialer()?,
         metrics: Metrics::new(&mut metrics),
-        peers: store.cluster().map(|store| store.post.clone() as _),
+        peers: store.cluster().map(|store| store.mailbox.clone() as _),
     })
     .await?;
     let node = match store.cluster() {

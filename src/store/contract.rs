@@ -25,7 +25,7 @@ pub async fn check(mut reopen: impl AsyncFnMut() -> Stores) {
     history(&*log).await;
     subscriptions(&*state).await;
     documents(&*state).await;
-    turns(&*state).await;
+    rate_limits(&*state).await;
     let (bounds, cursor) = (log.bounds().await.unwrap(), log.epochs().cursor(2));
     drop((log, state));
 
@@ -256,8 +256,8 @@ async fn documents(state: &dyn StateStore) {
     assert_eq!([list(&[], "").await, list(&[], "b").await, list(&["x".into()], "").await], ["B2c", "c", "Bc"]);
 }
 
-async fn turns(state: &dyn StateStore) {
-    let take = async |key, second: u64| state.take_turn(key, 2, Moment(1_000_000_000 + 1000 * second)).await.unwrap();
+async fn rate_limits(state: &dyn StateStore) {
+    let take = async |key, second: u64| state.take_token(key, 2, Moment(1_000_000_000 + 1000 * second)).await.unwrap();
     assert_eq!(
         [take("a", 0).await, take("a", 0).await, take("a", 10).await, take("b", 10).await],
         [Ok(()), Ok(()), Err(Duration::from_secs(20)), Ok(())]

@@ -8,8 +8,8 @@ pub mod embedded;
 #[cfg(test)]
 mod faults;
 pub mod postgres;
+mod rate_limit;
 mod recent;
-mod turns;
 
 use std::sync::Arc;
 
@@ -68,9 +68,9 @@ fn require_within(max_size: Option<ByteSize>, bytes: u64) -> StoreResult<()> {
 }
 
 fn require_format(store: &str, found: u64) -> Result<()> {
-    if found != FORMAT {
+    if found > FORMAT {
         bail!(
-            "the {store} has format version {found}, and this Rookery reads version {FORMAT}; run the release that wrote it, or a later one"
+            "the {store} has format version {found}, and this Rookery reads up to version {FORMAT}; run the release that wrote it, or a later one"
         );
     }
     Ok(())

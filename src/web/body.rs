@@ -118,8 +118,8 @@ impl Bodies {
         if !body.is_gzip && body.bytes.len() <= INLINE_BYTES {
             return Ok((parse(&body.bytes)?, None));
         }
-        let turn = self.large.clone().acquire_owned().await.ok();
-        let parsed = tokio::task::spawn_blocking(move || Ok((parse(&body.decompressed()?)?, turn)));
+        let permit = self.large.clone().acquire_owned().await.ok();
+        let parsed = tokio::task::spawn_blocking(move || Ok((parse(&body.decompressed()?)?, permit)));
         parsed.await.map_err(|_| {
             Problem::new(StatusCode::INTERNAL_SERVER_ERROR, "Reading the body failed; the router's log has the cause.")
         })?

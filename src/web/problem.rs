@@ -2,6 +2,7 @@
 
 use actix_web::http::{StatusCode, header};
 use actix_web::{HttpResponse, ResponseError};
+use rookery_actors::model::error::Chain;
 use rookery_actors::store::StoreError;
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -76,7 +77,7 @@ impl From<StoreError> for Problem {
             }
             // The cause can name files and hosts, so it is for the log alone.
             StoreError::Failed(cause) => {
-                tracing::debug!(cause, "a request met a storage error");
+                tracing::debug!(cause = %Chain(&cause), "a request met a storage error");
                 Self::unavailable(
                     "The router cannot use its storage; its log has the cause. Send it again after Retry-After.",
                 )

@@ -62,7 +62,7 @@ impl Dialer {
     }
 
     /// A client for the origin of `url`. It follows no redirect, reads no proxy setting and decompresses nothing.
-    pub fn line(&self, url: &CallbackUrl) -> Line {
+    pub fn client(&self, url: &CallbackUrl) -> HttpClient {
         let dialed = Rc::new(Cell::new(None));
         let (dialer, origin, outcome) = (self.clone(), Rc::<str>::from(url.origin()), dialed.clone());
         let connect = actix_service::fn_service(move |info: ConnectInfo<Uri>| {
@@ -89,7 +89,7 @@ impl Dialer {
             .no_default_headers()
             .finish();
         let host = url.origin().rsplit('/').next().and_then(|host| header::HeaderValue::from_str(host).ok());
-        Line { client, host: host.unwrap_or(header::HeaderValue::from_static("")), dialed }
+        HttpClient { client, host: host.unwrap_or(header::HeaderValue::from_static("")), dialed }
     }
 
     async fn dial(&self, origin: &str) -> Result<Stream, Failure> {
@@ -124,13 +124,13 @@ impl Dialer {
 }
 
 /// An awc client that is bound to one origin, and so to one thread. Dropping it closes its connections.
-pub struct Line {
+pub struct HttpClient {
     client: awc::Client,
     host: header::HeaderValue,
     dialed: Rc<Cell<Option<Result<(), Failure>>>>,
 }
 
-impl Line {
+impl HttpClient {
     pub fn request(&self, method: Method, target: &str) -> awc::ClientRequest {
         // The dialer has the real origin and does the TLS, so awc is told of a plain one.
         let request = self.client.request(method, ["http://_", target].concat());

@@ -22,7 +22,7 @@ use tokio::sync::Semaphore;
 use tokio::time::{Instant, timeout_at};
 
 pub use self::address::{AddressGuard, is_public};
-pub use self::dial::{Dialer, Line, tls_config};
+pub use self::dial::{Dialer, HttpClient, tls_config};
 pub(crate) use self::post::{Head, Post};
 pub(crate) use self::sockets::{Socket, Sockets, Standing};
 pub(crate) use self::turns::attempt_in_turn;
@@ -118,11 +118,11 @@ impl Callbacks {
         drain_for: Duration,
         bytes: usize,
     ) -> Result<Answer, Failure> {
-        let line = pool::take(url.origin()).unwrap_or_else(|| self.dialer.line(url));
+        let client = pool::take(url.origin()).unwrap_or_else(|| self.dialer.client(url));
         let mut may_repeat = true;
         let mut response = loop {
-            let sent = timeout_at(deadline, send(&line, url, post)).await.map_err(|_| Failure::Timeout)?;
-            match (sent, line.take_dialed()) {
+            let sent = timeout_at(deadline, send(&client, url, post)).await.map_err(|_| Failure::Timeout)?;
+            match (sent, client.take_dialed()) {
                 (Ok(response), _) => break response,
                 // The other side had closed a kept connection. That is gone now, so the next round dials.
                 (Err(_), None) if may_repeat => may_repeat = false,
@@ -150,16 +150,16 @@ impl Callbacks {
             }
         };
         if body.is_ok() {
-            pool::give_back(url.origin(), line, self.idle_per_thread);
+            pool::give_back(url.origin(), client, self.idle_per_thread);
         }
         Ok(Answer { status: response.status(), retry_after: retry_after(response.status(), response.headers()), body })
     }
 }
 
-fn send(line: &Line, url: &CallbackUrl, post: Option<&Post>) -> awc::SendClientRequest {
+fn send(client: &HttpClient, url: &CallbackUrl, post: Option<&Post>) -> awc::SendClientRequest {
     match post {
-        Some(post) => post.send(line.request(Method::POST, url.target())),
-        None => line.request(Method::GET, url.target()).send(),
+        Some(post) => post.send(client.request(Method::POST, url.target())),
+        None => client.request(Method::GET, url.target()).send(),
     }
 }
 

@@ -1,20 +1,20 @@
 //! Each thread's idle connections.
 //!
-//! awc neither closes idle connections nor says whether one was reused, so each `Line` here carries one request
+//! awc neither closes idle connections nor says whether one was reused, so each `HttpClient` here carries one request
 //! at a time, and with it one connection.
 
 use std::cell::RefCell;
 use std::collections::{HashMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use super::dial::Line;
+use super::dial::HttpClient;
 
 const IDLE_FOR: Duration = Duration::from_secs(30);
 const SWEEP_EVERY: Duration = Duration::from_secs(5);
 
 #[derive(Default)]
 struct Pool {
-    by_origin: HashMap<Box<str>, VecDeque<(Line, Instant)>>,
+    by_origin: HashMap<Box<str>, VecDeque<(HttpClient, Instant)>>,
     count: usize,
     is_swept: bool,
 }
@@ -24,23 +24,23 @@ thread_local! {
 }
 
 /// The connection to `origin` that was used last, so that spare ones grow idle and close.
-pub fn take(origin: &str) -> Option<Line> {
+pub fn take(origin: &str) -> Option<HttpClient> {
     POOL.with_borrow_mut(|pool| {
-        let (line, _) = pool.by_origin.get_mut(origin)?.pop_back()?;
+        let (client, _) = pool.by_origin.get_mut(origin)?.pop_back()?;
         pool.count -= 1;
-        Some(line)
+        Some(client)
     })
 }
 
-pub fn give_back(origin: &str, line: Line, most: usize) {
+pub fn give_back(origin: &str, client: HttpClient, most: usize) {
     POOL.with_borrow_mut(|pool| {
         if pool.count >= most {
             return;
         }
         pool.count += 1;
-        let idle = (line, Instant::now());
+        let idle = (client, Instant::now());
         match pool.by_origin.get_mut(origin) {
-            Some(lines) => lines.push_back(idle),
+            Some(clients) => clients.push_back(idle),
             None => drop(pool.by_origin.insert(origin.into(), [idle].into())),
         }
         if !std::mem::replace(&mut pool.is_swept, true) {
@@ -53,9 +53,9 @@ async fn sweep() {
     loop {
         tokio::time::sleep(SWEEP_EVERY).await;
         POOL.with_borrow_mut(|pool| {
-            pool.by_origin.retain(|_, lines| {
-                lines.retain(|(_, since)| since.elapsed() < IDLE_FOR);
-                !lines.is_empty()
+            pool.by_origin.retain(|_, clients| {
+                clients.retain(|(_, since)| since.elapsed() < IDLE_FOR);
+                !clients.is_empty()
             });
             pool.count = pool.by_origin.values().map(VecDeque::len).sum();
         });

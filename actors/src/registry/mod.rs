@@ -23,6 +23,7 @@ use self::index::{Index, Keys, Slot};
 pub use self::messages::*;
 use self::parked::Parked;
 use crate::model::cursor::Position;
+use crate::model::error::Chain;
 use crate::model::event::Event;
 use crate::model::selector::Selector;
 use crate::model::subscription::{Partitions, SubscriptionId};
@@ -274,7 +275,7 @@ async fn follow(shared: Arc<Shared>, registry: Addr<Registry>, mut routed: Posit
             }
             unread => {
                 if let Err(error) = unread {
-                    tracing::warn!(%error, "routing waits, because the log cannot be read");
+                    tracing::warn!(error = %Chain(&error), "routing waits, because the log cannot be read");
                 }
                 tokio::time::sleep(Duration::from_millis(500)).await;
             }

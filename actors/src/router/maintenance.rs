@@ -12,12 +12,12 @@ use tokio_util::sync::DropGuard;
 use super::background::CHANGES_AT_ONCE;
 use super::owner::Owner;
 use super::recorder::Recorder;
+use crate::failure_log::FailureLog;
 use crate::model::subscription::SubscriptionId;
 use crate::model::time::Moment;
 use crate::registry::{ClockStepped, Registry};
 use crate::shared::Shared;
 use crate::store::StoreResult;
-use crate::trouble::Trouble;
 
 /// A crash repeats at most the deliveries of this time, and of one write.
 const CHECKPOINT_EVERY: Duration = Duration::from_millis(750);
@@ -66,10 +66,10 @@ impl Maintenance {
 }
 
 async fn every(period: Duration, job: &'static str, mut run: impl AsyncFnMut() -> StoreResult<()>) {
-    let (mut ticks, mut trouble) = (tokio::time::interval(period), Trouble::new(job));
+    let (mut ticks, mut failure_log) = (tokio::time::interval(period), FailureLog::new(job));
     ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
     loop {
         ticks.tick().await;
-        trouble.note(&run().await);
+        failure_log.note(&run().await);
     }
 }

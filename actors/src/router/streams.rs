@@ -62,7 +62,7 @@ pub enum Frame {
     Events(Vec<Arc<Event>>),
     Heartbeat,
     /// The log cannot be read just now. The stream goes on.
-    Trouble(Refusal),
+    Unavailable(Refusal),
     Terminated(Refusal),
     /// The router is stopping.
     Closed,
@@ -77,7 +77,7 @@ pub struct Stream {
     quiet_until: Instant,
     /// The `truncated` of an `Active` frame that is still to be sent.
     announce: Option<bool>,
-    is_troubled: bool,
+    is_backing_off: bool,
 }
 
 pub struct Streams {
@@ -129,7 +129,7 @@ impl Streams {
             heartbeat,
             quiet_until: Instant::now(),
             announce,
-            is_troubled: false,
+            is_backing_off: false,
         })
     }
 }
@@ -144,15 +144,15 @@ impl Stream {
     }
 
     pub async fn next(&mut self) -> Frame {
-        if std::mem::take(&mut self.is_troubled) {
+        if std::mem::take(&mut self.is_backing_off) {
             tokio::time::sleep(Duration::from_secs(1)).await;
         }
         let frame = match self.read().await {
             Ok(frame) => frame,
             Err(refusal @ Refusal::Store(_)) => {
-                self.is_troubled = true;
+                self.is_backing_off = true;
                 self.slot.info.must_recheck.store(true, SeqCst);
-                Frame::Trouble(refusal)
+                Frame::Unavailable(refusal)
             }
             Err(refusal) => Frame::Terminated(refusal),
         };

@@ -218,8 +218,8 @@ impl Subscriptions {
             }
         }
         let max = settings.verifications_per_minute;
-        let turn = self.shared.state.take_turn(&format!("verify:{}", login.id), max, Moment::now()).await?;
-        turn.map_err(|retry_after| Refusal::TooManyChallenges { max, retry_after })?;
+        let token = self.shared.state.take_token(&format!("verify:{}", login.id), max, Moment::now()).await?;
+        token.map_err(|retry_after| Refusal::TooManyChallenges { max, retry_after })?;
         self.shared
             .callbacks
             .challenge(url, id, &request.secret, settings.verify_timeout)

@@ -197,8 +197,8 @@ pub trait StateStore: Send + Sync {
     /// Returns false if the document was not `old`.
     async fn write_document(&self, write: DocumentWrite) -> StoreResult<bool>;
 
-    /// Spends one of the `per_minute` turns that `key` has, or says how long to wait. Need not survive a restart.
-    async fn take_turn(&self, key: &str, per_minute: u64, now: Moment) -> StoreResult<Result<(), Duration>>;
+    /// A rate limit: spends one of the `per_minute` tokens that `key` has, or says how long to wait. Need not survive a restart.
+    async fn take_token(&self, key: &str, per_minute: u64, now: Moment) -> StoreResult<Result<(), Duration>>;
 
     /// Why a write would fail now, if it would.
     async fn health(&self) -> StoreResult<()>;

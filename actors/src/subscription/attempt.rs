@@ -11,6 +11,7 @@ use super::actor::Live;
 use super::step::{Found, Order, Outcome};
 use crate::callback::{Head, Socket, attempt_in_turn};
 use crate::model::cursor::{Cursor, Position};
+use crate::model::error::Chain;
 use crate::model::event::Event;
 use crate::model::failure::Failure;
 use crate::model::history::{Entry, Verdict};
@@ -46,7 +47,7 @@ enum Unsent {
 
 impl From<StoreError> for Unsent {
     fn from(error: StoreError) -> Self {
-        tracing::debug!(%error, "an event could not be read");
+        tracing::debug!(error = %Chain(&error), "an event could not be read");
         Self::Postponed
     }
 }

@@ -14,7 +14,7 @@ use futures_util::StreamExt;
 use futures_util::stream::LocalBoxStream;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use quick_cache::sync::Cache;
-use rookery_actors::callback::Line;
+use rookery_actors::callback::HttpClient;
 use rookery_actors::model::json;
 use rookery_actors::model::login::Login;
 use rookery_actors::model::refusal::Refusal;
@@ -92,13 +92,13 @@ async fn patiently<T>(work: impl Future<Output = Result<T, Fault>>) -> Result<T,
 #[derive(Clone)]
 struct Caller {
     upstream: Arc<Upstream>,
-    line: Rc<Line>,
+    client: Rc<HttpClient>,
     identity: Rc<[(&'static str, String)]>,
 }
 
 impl Caller {
     fn request(&self, method: Method) -> awc::ClientRequest {
-        let request = self.line.request(method, self.upstream.url.target());
+        let request = self.client.request(method, self.upstream.url.target());
         let request = request
             .insert_header((header::CONTENT_TYPE, JSON))
             .insert_header((header::ACCEPT, HeaderValue::from_static("application/json, text/event-stream")));
@@ -140,7 +140,7 @@ impl<'a> Link<'a> {
         app: &'a App,
         endpoint: &'a Endpoint,
         upstream: &Arc<Upstream>,
-        line: &Rc<Line>,
+        client: &Rc<HttpClient>,
         request: &'a HttpRequest,
         login: Option<&'a Login>,
     ) -> Result<Self, Refusal> {
@@ -161,7 +161,7 @@ impl<'a> Link<'a> {
                 .extend(login.subject.as_ref().map(|subject| ("rookery-subject", escape(subject).replace(' ', "%20"))));
             identity.extend((!login.only.is_empty()).then(|| ("rookery-only", escape(&json!(login.only).to_string()))));
         }
-        let caller = Caller { upstream: upstream.clone(), line: line.clone(), identity: identity.into() };
+        let caller = Caller { upstream: upstream.clone(), client: client.clone(), identity: identity.into() };
         Ok(Self { app, endpoint, request, login, caller })
     }
 

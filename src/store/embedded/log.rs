@@ -38,7 +38,7 @@ pub struct Files {
     pub bounds: watch::Sender<Bounds>,
     pub epochs: Arc<Epochs>,
     /// The error of the latest write, until one succeeds.
-    pub trouble: Mutex<Option<StoreError>>,
+    pub write_error: Mutex<Option<StoreError>>,
 }
 
 impl Files {
@@ -76,7 +76,7 @@ pub struct EmbeddedLog {
     jobs: flume::Sender<Job>,
     waiting: Waiting,
     readers: Threads,
-    historian: Threads,
+    history_thread: Threads,
 }
 
 impl EmbeddedLog {
@@ -109,7 +109,7 @@ impl EmbeddedLog {
             recent: Recent::new(cache * 3 / 4),
             bounds: watch::Sender::new(Bounds { trimmed, head }),
             epochs: epochs.into(),
-            trouble: Mutex::default(),
+            write_error: Mutex::default(),
         });
         let jobs = Writer::start(files.clone())?;
         Ok(Self {
@@ -117,7 +117,7 @@ impl EmbeddedLog {
             jobs,
             waiting: Waiting::default(),
             readers: Threads::new("log-reader", READERS)?,
-            historian: Threads::new("history", 1)?,
+            history_thread: Threads::new("history", 1)?,
         })
     }
 
@@ -226,7 +226,7 @@ impl EventLog for EmbeddedLog {
             self.files.require_free_space()?;
         }
         let trimmed = self.files.bounds.borrow().trimmed;
-        self.on(&self.historian, move |files| files.history.write(entries, trimmed)).await
+        self.on(&self.history_thread, move |files| files.history.write(entries, trimmed)).await
     }
 
     async fn history(
@@ -234,13 +234,13 @@ impl EventLog for EmbeddedLog {
         range: RangeInclusive<Position>,
         only_failures: bool,
     ) -> StoreResult<(Vec<Entry>, Position)> {
-        self.on(&self.historian, move |files| files.history.read(range, only_failures)).await
+        self.on(&self.history_thread, move |files| files.history.read(range, only_failures)).await
     }
 
     async fn health(&self) -> StoreResult<()> {
         if self.jobs.is_disconnected() {
             return Err(StoreError::failed("the event log is closed"));
         }
-        self.files.trouble.lock().clone().map_or_else(|| self.files.require_room(), Err)
+        self.files.write_error.lock().clone().map_or_else(|| self.files.require_room(), Err)
     }
 }

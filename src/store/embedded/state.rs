@@ -9,6 +9,7 @@ use anyhow::Result;
 use async_trait::async_trait;
 use parking_lot::{Mutex, RwLock};
 use rookery_actors::model::cursor::Position;
+use rookery_actors::model::error::Chain;
 use rookery_actors::model::subscription::{Partitions, Subscription, SubscriptionId};
 use rookery_actors::model::time::Moment;
 use rookery_actors::store::{
@@ -19,7 +20,7 @@ use tokio::sync::oneshot;
 use super::state_file::{Changes, StateFile};
 use super::tables::Tables;
 use crate::secrets::Sealer;
-use crate::store::turns::Turns;
+use crate::store::rate_limit::RateLimits;
 
 const QUEUE: usize = 4096;
 
@@ -50,8 +51,8 @@ enum Job {
 pub struct EmbeddedState {
     tables: Arc<RwLock<Tables>>,
     jobs: flume::Sender<Job>,
-    trouble: Arc<Mutex<StoreResult<()>>>,
-    turns: Mutex<Turns>,
+    write_error: Arc<Mutex<StoreResult<()>>>,
+    rate_limits: Mutex<RateLimits>,
 }
 
 struct Writer {
@@ -60,7 +61,7 @@ struct Writer {
     /// `None` after an error, since sled then refuses everything until it is opened again.
     file: Option<StateFile>,
     tables: Arc<RwLock<Tables>>,
-    trouble: Arc<Mutex<StoreResult<()>>>,
+    write_error: Arc<Mutex<StoreResult<()>>>,
 }
 
 impl Writer {
@@ -90,13 +91,13 @@ impl Writer {
             if let Err(error) = &outcome {
                 group.undo.into_iter().rev().for_each(|undo| undo(&mut self.tables.write()));
                 if self.file.take().is_some() {
-                    tracing::error!(%error, "the state store cannot be written, and is opened again");
+                    tracing::error!(error = %Chain(error), "the state store cannot be written, and is opened again");
                 }
             }
             if let (Ok(()), Some(routed)) = (&outcome, group.changes.routed) {
                 self.tables.write().routed = routed;
             }
-            self.trouble.lock().clone_from(&outcome);
+            self.write_error.lock().clone_from(&outcome);
             answers.into_iter().for_each(|answer| answer(outcome.clone()));
             let tables = self.tables.read();
             reads.into_iter().for_each(|read| {
@@ -167,17 +168,17 @@ impl Group<'_> {
 impl EmbeddedState {
     pub fn open(dir: &Path, sealer: &Sealer) -> Result<Self> {
         let file = StateFile::open(dir, sealer)?;
-        let (tables, trouble) = (Arc::new(RwLock::new(file.load()?)), Arc::new(Mutex::new(Ok(()))));
+        let (tables, write_error) = (Arc::new(RwLock::new(file.load()?)), Arc::new(Mutex::new(Ok(()))));
         let writer = Writer {
             dir: dir.into(),
             sealer: sealer.clone(),
             file: Some(file),
             tables: tables.clone(),
-            trouble: trouble.clone(),
+            write_error: write_error.clone(),
         };
         let (jobs, queue) = flume::bounded(QUEUE);
         std::thread::Builder::new().name("state-writer".into()).spawn(move || writer.run(queue))?;
-        Ok(Self { tables, jobs, trouble, turns: Mutex::default() })
+        Ok(Self { tables, jobs, write_error, rate_limits: Mutex::default() })
     }
 
     pub async fn dump(&self) -> StoreResult<Dump> {
@@ -327,15 +328,15 @@ impl StateStore for EmbeddedState {
         self.write(|group| group.document(write)).await
     }
 
-    async fn take_turn(&self, key: &str, per_minute: u64, now: Moment) -> StoreResult<Result<(), Duration>> {
-        Ok(self.turns.lock().take(key, per_minute, now))
+    async fn take_token(&self, key: &str, per_minute: u64, now: Moment) -> StoreResult<Result<(), Duration>> {
+        Ok(self.rate_limits.lock().take(key, per_minute, now))
     }
 
     async fn health(&self) -> StoreResult<()> {
         if self.jobs.is_disconnected() {
             Err(StoreError::failed("the state store is closed"))
         } else {
-            self.trouble.lock().clone()
+            self.write_error.lock().clone()
         }
     }
 }

@@ -52,14 +52,15 @@ async fn a_newer_format_is_refused_by_either_store() {
     write.open_table(redb::TableDefinition::<&str, &[u8]>::new("meta")).unwrap().insert("format", &*newer).unwrap();
     write.commit().unwrap();
     drop(database);
-    assert!(refusal().await.contains("the event log has format version 2, and this Rookery reads version 1"));
+    let versions = format!("has format version {}, and this Rookery reads up to version {FORMAT}", FORMAT + 1);
+    assert!(refusal().await.contains(&format!("the event log {versions}")));
 
     let open = || sled::Config::new().path(dir.path().join("state")).segment_size(4 << 20).open().ok();
     let state = std::iter::repeat_with(open).flatten().next().unwrap();
     state.insert("m/format", newer).unwrap();
     state.flush().unwrap();
     drop(state);
-    assert!(refusal().await.contains("the state store has format version 2"));
+    assert!(refusal().await.contains(&format!("the state store {versions}")));
 }
 
 #[tokio::test]

@@ -6,10 +6,11 @@ use std::thread::JoinHandle;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use rookery_actors::failure_log::FailureLog;
 use rookery_actors::model::cursor::Position;
+use rookery_actors::model::error::Cause;
 use rookery_actors::model::time::Moment;
 use rookery_actors::store::{Bounds, StoreError, StoreResult};
-use rookery_actors::trouble::Trouble;
 use tokio::sync::oneshot;
 
 use super::index::Sweep;
@@ -42,7 +43,7 @@ pub struct Writer {
     open_since: Option<Moment>,
     open_bytes: usize,
     /// A failed commit may have left events beyond the head.
-    trouble: Trouble,
+    failure_log: FailureLog,
 }
 
 impl Writer {
@@ -62,7 +63,7 @@ impl Writer {
             indexer: (wake, indexer),
             accepted_at,
             open_since,
-            trouble: Trouble::new("writing the event log"),
+            failure_log: FailureLog::new("writing the event log"),
         };
         std::thread::Builder::new().name("log-writer".into()).spawn(move || writer.run(queue))?;
         Ok(jobs)
@@ -146,15 +147,15 @@ impl Writer {
 
     fn write(&mut self, events: &[Arc<rookery_actors::model::event::Event>]) -> Result<()> {
         let head = self.files.bounds.borrow().head;
-        let result = self.files.segments.write(head, events, self.trouble.is_failing());
-        self.trouble.note(&result);
-        *self.files.trouble.lock() = result.as_ref().err().map(StoreError::failed);
-        result
+        let result = self.files.segments.write(head, events, self.failure_log.is_failing()).map_err(Cause::new);
+        self.failure_log.note(&result);
+        *self.files.write_error.lock() = result.clone().err().map(StoreError::Failed);
+        Ok(result?)
     }
 
     /// Seals the open file and returns the head.
     fn roll(&mut self) -> Result<Position> {
-        if self.trouble.is_failing() {
+        if self.failure_log.is_failing() {
             self.write(&[])?;
         }
         let head = self.files.bounds.borrow().head;
@@ -173,7 +174,7 @@ impl Writer {
         let age = self.open_since.map(|since| Moment::now().since(since));
         if age.is_some_and(|age| age >= self.files.settings.retention / SEGMENTS_PER_RETENTION) {
             self.roll()?;
-        } else if self.trouble.is_failing() {
+        } else if self.failure_log.is_failing() {
             // A load balancer sends nothing to a router that is not ready, so it has to find out by itself.
             self.write(&[])?;
         }
@@ -182,7 +183,7 @@ impl Writer {
 }
 
 fn keep_index(files: &Files, wakes: &flume::Receiver<()>) {
-    let (mut sweep, mut trouble) = (Sweep::default(), Trouble::new("writing the index"));
+    let (mut sweep, mut failure_log) = (Sweep::default(), FailureLog::new("writing the index"));
     while wakes.recv_timeout(Duration::from_secs(1)) != Err(flume::RecvTimeoutError::Disconnected) {
         let mut work = || {
             let mut is_busy = true;
@@ -192,6 +193,6 @@ fn keep_index(files: &Files, wakes: &flume::Receiver<()>) {
             }
             anyhow::Ok(())
         };
-        trouble.note(&work());
+        failure_log.note(&work().map_err(Cause::new));
     }
 }

@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use deadpool_postgres::Object;
+use rookery_actors::failure_log::FailureLog;
 use rookery_actors::model::event::Event;
 use rookery_actors::model::key::Key;
 use rookery_actors::model::time::Moment;
 use rookery_actors::store::{StoreError, StoreResult};
-use rookery_actors::trouble::Trouble;
 use rustc_hash::FxHashMap;
 use tokio::sync::mpsc;
 
@@ -31,12 +31,12 @@ const INSERT: &str = "
       FROM moved, unnest($6::int8[], $7::int8[], $8::text[]) AS posting (key, last, positions)";
 
 pub async fn run(log: Arc<PostgresLog>, database: Database, node: i64, mut queue: mpsc::UnboundedReceiver<Append>) {
-    let (mut appends, mut trouble) = (Vec::new(), Trouble::new("writing the event log"));
+    let (mut appends, mut failure_log) = (Vec::new(), FailureLog::new("writing the event log"));
     while queue.recv_many(&mut appends, usize::MAX).await > 0 {
         let mut batch = Batch::new(std::mem::take(&mut appends));
         let outcome = append(&log, &database, node, &mut batch).await;
         if matches!(outcome, Ok(()) | Err(StoreError::Failed(_))) {
-            trouble.note(&outcome);
+            failure_log.note(&outcome);
         }
         batch.answer(outcome);
     }

@@ -7,14 +7,14 @@ use std::time::{Duration, Instant};
 
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
+use rookery_actors::failure_log::FailureLog;
 use rookery_actors::model::subscription::Partitions;
 use rookery_actors::router::{Command, Router};
 use rookery_actors::store::StoreResult;
-use rookery_actors::trouble::Trouble;
 use tokio::sync::Mutex;
 
 use super::Postgres;
-use super::leases::{Knowledge, LEASE, Leases, Member, share};
+use super::leases::{CatalogSummary, LEASE, Leases, Member, share};
 use super::signals::Signals;
 
 const BEAT: Duration = Duration::from_secs(1);
@@ -32,9 +32,9 @@ pub struct Node {
     granted: Cell<Partitions>,
     owned_until: Cell<Instant>,
     /// When a renewal last failed.
-    troubled_at: Cell<Option<Instant>>,
+    failed_at: Cell<Option<Instant>>,
     /// Whether some node may have stored a change without having it put in force here.
-    is_in_doubt: Cell<bool>,
+    must_reconcile: Cell<bool>,
     is_leaving: Cell<bool>,
     members: RefCell<Vec<Member>>,
     balancing: Mutex<()>,
@@ -63,8 +63,8 @@ impl Node {
             listen,
             granted: Cell::default(),
             owned_until: Instant::now().into(),
-            troubled_at: None.into(),
-            is_in_doubt: false.into(),
+            failed_at: None.into(),
+            must_reconcile: false.into(),
             is_leaving: false.into(),
             members: RefCell::default(),
             balancing: Mutex::default(),
@@ -72,7 +72,7 @@ impl Node {
             partitions: gauge("cluster_partitions", "Partitions that run on this node, of 64"),
             other_catalogs: gauge("cluster_other_catalogs", "Nodes whose catalog differs from this node's"),
         });
-        actix_web::rt::spawn(store.post.clone().serve(router.clone(), store.signals.clone()));
+        actix_web::rt::spawn(store.mailbox.clone().serve(router.clone(), store.signals.clone()));
         actix_web::rt::spawn(node.clone().keep_lease());
         let began = Instant::now();
         while !node.balance().await? && began.elapsed() < STEADY {
@@ -87,7 +87,7 @@ impl Node {
     pub async fn leave(&self) -> StoreResult<()> {
         self.is_leaving.set(true);
         let _balancing = self.balancing.lock().await;
-        self.leases.announce(&Knowledge::of(&self.router.catalog()), true).await?;
+        self.leases.announce(&CatalogSummary::of(&self.router.catalog()), true).await?;
         self.hand_over(self.router.owner.routing().await?.partitions).await
     }
 
@@ -100,8 +100,8 @@ impl Node {
         loop {
             tokio::time::sleep(BEAT).await;
             if self.renew().await.is_err() {
-                self.troubled_at.set(Some(Instant::now()));
-                self.is_in_doubt.set(true);
+                self.failed_at.set(Some(Instant::now()));
+                self.must_reconcile.set(true);
             }
         }
     }
@@ -116,14 +116,14 @@ impl Node {
     }
 
     async fn keep_balance(self: Rc<Self>) {
-        let mut trouble = Trouble::new("keeping in touch with the cluster");
+        let mut failure_log = FailureLog::new("keeping in touch with the cluster");
         loop {
             self.signals.nodes.wait(BEAT / 2).await;
             let mut outcome = self.balance().await.map(drop);
-            if outcome.is_ok() && self.is_in_doubt.take() {
-                outcome = self.router.owner.reconcile().await.inspect_err(|_| self.is_in_doubt.set(true));
+            if outcome.is_ok() && self.must_reconcile.take() {
+                outcome = self.router.owner.reconcile().await.inspect_err(|_| self.must_reconcile.set(true));
             }
-            trouble.note(&outcome);
+            failure_log.note(&outcome);
         }
     }
 
@@ -133,7 +133,7 @@ impl Node {
         if self.is_leaving.get() {
             return Ok(true);
         }
-        if self.troubled_at.get().is_none_or(|at| at.elapsed() > STEADY) {
+        if self.failed_at.get().is_none_or(|at| at.elapsed() > STEADY) {
             for node in self.leases.evict().await? {
                 tracing::warn!(node, "a node's lease has lapsed, and its partitions go to the others");
             }
@@ -161,7 +161,7 @@ impl Node {
 
     /// The members, with this node among them under its present catalog.
     async fn members(&self) -> StoreResult<Vec<Member>> {
-        let (catalog, mut members) = (Knowledge::of(&self.router.catalog()), self.leases.members().await?);
+        let (catalog, mut members) = (CatalogSummary::of(&self.router.catalog()), self.leases.members().await?);
         match members.iter().find(|member| member.id == self.leases.node) {
             Some(own) if own.catalog == catalog => {}
             Some(_) => {
@@ -171,7 +171,7 @@ impl Node {
             None => {
                 if !self.members.borrow().is_empty() {
                     tracing::warn!("this node's lease has lapsed; it drops its partitions and joins again");
-                    self.is_in_doubt.set(true);
+                    self.must_reconcile.set(true);
                 }
                 self.stop(Partitions::ALL).await?;
                 self.leases.join(&self.listen, &catalog).await?;
@@ -181,7 +181,7 @@ impl Node {
         }
         let before = self.members.replace(members.clone());
         let is_gone = |old: &Member| !old.is_leaving && members.iter().all(|member| member.id != old.id);
-        self.is_in_doubt.set(self.is_in_doubt.get() || before.iter().any(is_gone));
+        self.must_reconcile.set(self.must_reconcile.get() || before.iter().any(is_gone));
         let others: Vec<_> =
             members.iter().filter(|member| member.catalog != catalog).map(|member| &member.address).collect();
         if self.other_catalogs.set(others.len() as i64) != others.len() as i64 && !others.is_empty() {

@@ -85,7 +85,7 @@ impl Connect for Connector {
 }
 
 struct Outage {
-    cause: String,
+    error: StoreError,
     back_off: Duration,
     until: Instant,
 }
@@ -108,7 +108,7 @@ impl Database {
             && Instant::now() < outage.until
             && self.pool.status().available == 0
         {
-            return Err(StoreError::failed(&outage.cause));
+            return Err(outage.error.clone());
         }
         let connection = tokio::time::timeout(CONNECT_TIMEOUT, self.pool.get()).await;
         let mut outage = self.outage.lock();
@@ -121,12 +121,12 @@ impl Database {
                 Err(deadpool_postgres::PoolError::Backend(error)) => anyhow!(error),
                 Err(error) => anyhow!(error),
             };
-        let cause = format!("the database cannot be reached: {cause:#}");
+        let error = StoreError::failed(cause.context("the database cannot be reached"));
         let back_off =
             outage.as_ref().map_or(Duration::from_millis(50), |outage| LONGEST_BACK_OFF.min(2 * outage.back_off));
         let until = Instant::now() + back_off.mul_f64(rand::random_range(0.5..1.0));
-        *outage = Some(Outage { cause: cause.clone(), back_off, until });
-        Err(StoreError::failed(cause))
+        *outage = Some(Outage { error: error.clone(), back_off, until });
+        Err(error)
     }
 
     pub async fn query(&self, sql: &str, params: Params<'_>) -> StoreResult<Vec<Row>> {

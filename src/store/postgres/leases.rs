@@ -17,12 +17,12 @@ pub const LEASE: Duration = Duration::from_secs(10);
 
 /// What a node tells the others about its catalog.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Knowledge {
+pub struct CatalogSummary {
     pub hash: String,
     pub vocabulary: BTreeSet<String>,
 }
 
-impl Knowledge {
+impl CatalogSummary {
     pub fn of(catalog: &Catalog) -> Self {
         let mut types: Vec<_> = catalog.types().iter().map(|kind| format!("{:?}", kind.definition)).collect();
         types.sort();
@@ -41,7 +41,7 @@ pub fn vocabulary(catalog: &Catalog) -> impl Iterator<Item = String> {
 pub struct Member {
     pub id: i64,
     pub address: String,
-    pub catalog: Knowledge,
+    pub catalog: CatalogSummary,
     pub is_leaving: bool,
 }
 
@@ -78,7 +78,7 @@ impl Leases {
     }
 
     /// A node that had this node's address and has no connection left was its earlier run, and need not be waited for.
-    pub async fn join(&self, listen: &str, catalog: &Knowledge) -> StoreResult<()> {
+    pub async fn join(&self, listen: &str, catalog: &CatalogSummary) -> StoreResult<()> {
         let sql = "
             WITH own AS (SELECT $2::text || ' via ' || coalesce(host(inet_client_addr()), 'a local socket') AS address),
             earlier AS (
@@ -98,7 +98,7 @@ impl Leases {
         Ok(!self.reserved.query(sql, &[&self.node, &LEASE.as_secs_f64()]).await?.is_empty())
     }
 
-    pub async fn announce(&self, catalog: &Knowledge, is_leaving: bool) -> StoreResult<()> {
+    pub async fn announce(&self, catalog: &CatalogSummary, is_leaving: bool) -> StoreResult<()> {
         let sql = "UPDATE nodes SET catalog_hash = $2, vocabulary = $3, is_leaving = $4 WHERE id = $1
                    RETURNING pg_notify('rookery_nodes', '')";
         let vocabulary: Vec<_> = catalog.vocabulary.iter().collect();
@@ -131,7 +131,10 @@ impl Leases {
         let member = |row: &tokio_postgres::Row| Member {
             id: row.get(0),
             address: row.get(1),
-            catalog: Knowledge { hash: row.get(2), vocabulary: row.get::<_, Vec<String>>(3).into_iter().collect() },
+            catalog: CatalogSummary {
+                hash: row.get(2),
+                vocabulary: row.get::<_, Vec<String>>(3).into_iter().collect(),
+            },
             is_leaving: row.get(4),
         };
         Ok(self.database.query(sql, &[]).await?.iter().map(member).collect())
@@ -170,7 +173,10 @@ mod tests {
     fn shares(catalogs: &[&str]) -> Vec<usize> {
         let member = |(id, words): (usize, &&str)| Member {
             id: id as i64,
-            catalog: Knowledge { vocabulary: words.chars().map(String::from).collect(), ..Knowledge::default() },
+            catalog: CatalogSummary {
+                vocabulary: words.chars().map(String::from).collect(),
+                ..CatalogSummary::default()
+            },
             is_leaving: words.is_empty(),
             ..Member::default()
         };

@@ -18,23 +18,23 @@ use super::leases::{LEASE, vocabulary};
 use super::signals::Signals;
 
 /// Long enough for a dead node's lease to lapse and its partitions to be taken.
-const PATIENCE: Duration = LEASE.saturating_mul(2);
+const REPLY_TIMEOUT: Duration = LEASE.saturating_mul(2);
 const POLL_EVERY: Duration = Duration::from_millis(500);
 
 #[derive(Serialize, Deserialize)]
-enum Letter {
+enum Message {
     Ask { from: i64, ticket: u64, command: Command },
     Answer { ticket: u64, reply: StoreResult<Reply> },
 }
 
-pub struct Post {
+pub struct Mailbox {
     database: Database,
     node: i64,
     catalog: OnceLock<watch::Receiver<Arc<Catalog>>>,
     awaited: Mutex<FxHashMap<u64, oneshot::Sender<StoreResult<Reply>>>>,
 }
 
-impl Post {
+impl Mailbox {
     pub fn new(database: Database, node: i64) -> Self {
         Self { database, node, catalog: OnceLock::new(), awaited: Mutex::default() }
     }
@@ -48,14 +48,15 @@ impl Post {
             let take = "DELETE FROM mail WHERE recipient = $1 RETURNING body";
             for row in self.database.query(take, &[&self.node]).await.unwrap_or_default() {
                 match serde_json::from_str(row.get(0)) {
-                    Ok(Letter::Ask { from, ticket, command }) => {
-                        let (post, router) = (self.clone(), router.clone());
+                    Ok(Message::Ask { from, ticket, command }) => {
+                        let (mailbox, router) = (self.clone(), router.clone());
                         actix_web::rt::spawn(async move {
-                            post.send(from, &Letter::Answer { ticket, reply: router.commands.execute(&command).await })
+                            mailbox
+                                .send(from, &Message::Answer { ticket, reply: router.commands.execute(&command).await })
                                 .await
                         });
                     }
-                    Ok(Letter::Answer { ticket, reply }) => {
+                    Ok(Message::Answer { ticket, reply }) => {
                         self.awaited.lock().remove(&ticket).map(|asker| asker.send(reply));
                     }
                     Err(error) => tracing::warn!(%error, "another node sent a command that this release cannot read"),
@@ -64,16 +65,16 @@ impl Post {
         }
     }
 
-    async fn send(&self, to: i64, letter: &Letter) -> StoreResult<()> {
+    async fn send(&self, to: i64, message: &Message) -> StoreResult<()> {
         let sql = "INSERT INTO mail VALUES ($1, $2) RETURNING pg_notify('rookery_mail', recipient::text)";
-        self.database.query(sql, &[&to, &serde_json::to_string(letter).map_err(StoreError::failed)?]).await.map(drop)
+        self.database.query(sql, &[&to, &serde_json::to_string(message).map_err(StoreError::failed)?]).await.map(drop)
     }
 
     /// Returns `None` if the node has left or its lease has lapsed.
     async fn ask(&self, node: i64, command: &Command, began: Instant) -> StoreResult<Option<Reply>> {
         let (ticket, (reply, mut answer)) = (rand::random(), oneshot::channel());
         self.awaited.lock().insert(ticket, reply);
-        self.send(node, &Letter::Ask { from: self.node, ticket, command: command.clone() }).await?;
+        self.send(node, &Message::Ask { from: self.node, ticket, command: command.clone() }).await?;
         loop {
             if let Ok(reply) = tokio::time::timeout(Duration::from_millis(250), &mut answer).await {
                 return reply.map_err(StoreError::failed)?.map(Some);
@@ -81,17 +82,21 @@ impl Post {
             if self.database.query("SELECT FROM nodes WHERE id = $1", &[&node]).await?.is_empty() {
                 return Ok(None);
             }
-            require_patience(began)?;
+            require_time_left(began)?;
         }
     }
 }
 
-fn require_patience(began: Instant) -> StoreResult<()> {
-    if began.elapsed() < PATIENCE { Ok(()) } else { Err(StoreError::failed("another node did not answer in time")) }
+fn require_time_left(began: Instant) -> StoreResult<()> {
+    if began.elapsed() < REPLY_TIMEOUT {
+        Ok(())
+    } else {
+        Err(StoreError::failed("another node did not answer in time"))
+    }
 }
 
 #[async_trait]
-impl Peers for Post {
+impl Peers for Mailbox {
     async fn ask_owner(&self, id: SubscriptionId, command: &Command) -> StoreResult<Reply> {
         // An owner whose catalog is poorer than this node's is about to hand over, and would end a new subscription.
         let sql = "SELECT node, vocabulary <@ $2 AND NOT vocabulary @> $2 FROM partitions JOIN nodes ON id = node
@@ -109,7 +114,7 @@ impl Peers for Post {
                 None if is_refresh => return Ok(Reply::Nothing),
                 None => {}
             }
-            require_patience(began)?;
+            require_time_left(began)?;
             tokio::time::sleep((began.elapsed() / 4).clamp(Duration::from_millis(10), POLL_EVERY)).await;
         }
     }

@@ -22,7 +22,7 @@ pub use self::cluster::Node;
 use self::database::{Address, Database};
 use self::leases::Leases;
 use self::log::PostgresLog;
-use self::mail::Post;
+use self::mail::Mailbox;
 pub use self::migrate::migrate;
 use self::signals::Signals;
 use self::state::PostgresState;
@@ -38,7 +38,7 @@ const CONNECTIONS: usize = 12;
 pub struct Postgres {
     pub log: Arc<PostgresLog>,
     pub state: Arc<PostgresState>,
-    pub post: Arc<Post>,
+    pub mailbox: Arc<Mailbox>,
     pub sealer: Sealer,
     leases: Arc<Leases>,
     signals: Arc<Signals>,
@@ -59,7 +59,7 @@ impl Postgres {
         tasks.spawn(signals.clone().listen(address, node));
         Ok(Self {
             state: Arc::new(PostgresState::new(database.clone(), sealer.clone(), leases.clone())),
-            post: Arc::new(Post::new(database, node)),
+            mailbox: Arc::new(Mailbox::new(database, node)),
             log,
             sealer,
             leases,

@@ -20,7 +20,7 @@ use super::bigint;
 use super::database::{Database, Params, in_time, keep_if_sound, query};
 use super::leases::Leases;
 use crate::secrets::Sealer;
-use crate::store::{codec, turns};
+use crate::store::{codec, rate_limit};
 
 /// How long a node trusts its copy of a fixed document. A removal waits this out, and is then in force everywhere.
 const FIXED_FOR: Duration = Duration::from_millis(200);
@@ -222,7 +222,7 @@ impl StateStore for PostgresState {
         Ok(!rows.is_empty())
     }
 
-    async fn take_turn(&self, key: &str, per_minute: u64, now: Moment) -> StoreResult<Result<(), Duration>> {
+    async fn take_token(&self, key: &str, per_minute: u64, now: Moment) -> StoreResult<Result<(), Duration>> {
         let take =
             "INSERT INTO turns VALUES ($1, $3) ON CONFLICT (id) DO UPDATE SET full_at = $3 WHERE turns.full_at = $2
                     RETURNING 1";
@@ -230,7 +230,7 @@ impl StateStore for PostgresState {
         loop {
             let full_at: i64 =
                 self.database.value("SELECT full_at FROM turns WHERE id = $1", &[&key]).await?.unwrap_or(0);
-            match turns::take(full_at as u64, per_minute, now) {
+            match rate_limit::take(full_at as u64, per_minute, now) {
                 Ok(next) if self.database.query(take, &[&key, &full_at, &bigint(next)]).await?.is_empty() => {}
                 outcome => return Ok(outcome.map(drop)),
             }

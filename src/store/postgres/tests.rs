@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rookery_actors::store::{Checkpoint, EventLog, StateStore};
 use serde_json::json;
 
-use super::leases::Knowledge;
+use super::leases::CatalogSummary;
 use super::*;
 use crate::store::contract;
 use crate::testing::postgres::Server;
@@ -17,7 +17,7 @@ async fn open(server: &Server) -> Result<Postgres> {
 
 async fn open_as_owner(server: &Server) -> Postgres {
     let store = open(server).await.unwrap();
-    store.leases.join("here", &Knowledge::default()).await.unwrap();
+    store.leases.join("here", &CatalogSummary::default()).await.unwrap();
     assert_eq!(store.leases.claim(Partitions::COUNT).await.unwrap(), Partitions::ALL);
     store
 }

@@ -1,4 +1,4 @@
-//! Rate limits by the generic cell rate algorithm: a minute's turns may come at once, and then come back one by one.
+//! Rate limits by the generic cell rate algorithm: a minute's tokens may come at once, and then come back one by one.
 
 use std::collections::HashMap;
 use std::time::Duration;
@@ -7,7 +7,7 @@ use rookery_actors::model::time::Moment;
 
 const MINUTE_US: u64 = 60_000_000;
 
-/// From the microsecond at which all of a key's turns are back: that time after one more turn, or the wait for one.
+/// From the microsecond at which all of a key's tokens are back: that time after one more token, or the wait for one.
 pub fn take(full_at_us: u64, per_minute: u64, now: Moment) -> Result<u64, Duration> {
     let now_us = now.0 * 1000;
     // A time more than a minute ahead means that the clock has stepped back.
@@ -20,9 +20,9 @@ pub fn take(full_at_us: u64, per_minute: u64, now: Moment) -> Result<u64, Durati
 }
 
 #[derive(Default)]
-pub struct Turns(HashMap<String, u64>);
+pub struct RateLimits(HashMap<String, u64>);
 
-impl Turns {
+impl RateLimits {
     pub fn take(&mut self, key: &str, per_minute: u64, now: Moment) -> Result<(), Duration> {
         if self.0.len() == self.0.capacity() {
             self.0.retain(|_, full_at_us| *full_at_us > now.0 * 1000);

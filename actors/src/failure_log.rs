@@ -1,21 +1,23 @@
 //! Logs when a recurring job begins and ceases to fail, and not each failure in between.
 
-use std::fmt::Display;
+use std::error::Error;
 
-pub struct Trouble {
+use crate::model::error::Chain;
+
+pub struct FailureLog {
     job: &'static str,
     is_failing: bool,
 }
 
-impl Trouble {
+impl FailureLog {
     pub fn new(job: &'static str) -> Self {
         Self { job, is_failing: false }
     }
 
     /// Takes the outcome of one run.
-    pub fn note<T>(&mut self, outcome: &Result<T, impl Display>) {
+    pub fn note<T>(&mut self, outcome: &Result<T, impl Error + 'static>) {
         match (outcome, std::mem::replace(&mut self.is_failing, outcome.is_err())) {
-            (Err(error), false) => tracing::error!(error = format!("{error:#}"), "{} fails", self.job),
+            (Err(error), false) => tracing::error!(error = %Chain(error), "{} fails", self.job),
             (Ok(_), true) => tracing::info!("{} works again", self.job),
             _ => {}
         }
