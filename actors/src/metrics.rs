@@ -10,6 +10,7 @@ use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::metrics::histogram::{Histogram, exponential_buckets};
 use prometheus_client::registry::Registry;
 
+use crate::model::count::Count;
 use crate::model::history::Verdict;
 use crate::model::time::millis;
 
@@ -26,7 +27,9 @@ pub struct Metrics {
     latency_ms: [AtomicU64; 2],
     pub subscriptions: Gauge,
     pub streams: Gauge,
-    pub backlog: Gauge,
+    backlog: Gauge,
+    backlog_exact: Gauge,
+    deliveries_exact: Gauge,
     pub backlog_age: Gauge,
     pub restarts: Counter,
     pub history_dropped: Counter,
@@ -47,12 +50,21 @@ impl Metrics {
             subscriptions: Gauge::default(),
             streams: Gauge::default(),
             backlog: Gauge::default(),
+            backlog_exact: Gauge::default(),
+            deliveries_exact: Gauge::default(),
             backlog_age: Gauge::default(),
             restarts: Counter::default(),
             history_dropped: Counter::default(),
         };
+        metrics.backlog_exact.set(1);
+        metrics.deliveries_exact.set(1);
         registry.register("ingested_events", "Events answered 202, by status", events);
         registry.register("deliveries", "Webhook attempts and dropped events, by outcome", deliveries);
+        registry.register(
+            "deliveries_exact",
+            "1, or 0 once `expired` or `dropped` is only a lower bound",
+            metrics.deliveries_exact.clone(),
+        );
         registry.register(
             "delivery_latency_seconds",
             "Time from acceptance to a callback's 2xx",
@@ -61,6 +73,11 @@ impl Metrics {
         registry.register("subscriptions", "Subscription actors on this router", metrics.subscriptions.clone());
         registry.register("streams", "Open push streams", metrics.streams.clone());
         registry.register("backlog", "Deliveries in flight, waiting or to be retried", metrics.backlog.clone());
+        registry.register(
+            "backlog_exact",
+            "1, or 0 while the backlog is only a lower bound",
+            metrics.backlog_exact.clone(),
+        );
         registry.register("backlog_age_seconds", "Age of the oldest event in the backlog", metrics.backlog_age.clone());
         registry.register("actor_restarts", "Subscription actors rebuilt after a panic", metrics.restarts.clone());
         registry.register(
@@ -71,8 +88,28 @@ impl Metrics {
         metrics
     }
 
-    pub fn count(&self, verdict: Verdict, events: u64) {
-        self.deliveries[verdict as usize].inc_by(events);
+    pub fn count(&self, verdict: Verdict) {
+        self.deliveries[verdict as usize].inc();
+    }
+
+    pub fn count_drops(&self, verdict: Verdict, events: Count) {
+        self.deliveries[verdict as usize].inc_by(events.value);
+        if !events.is_exact {
+            self.deliveries_exact.set(0);
+        }
+    }
+
+    pub fn are_drops_exact(&self) -> bool {
+        self.deliveries_exact.get() == 1
+    }
+
+    pub fn set_backlog(&self, count: Count) {
+        self.backlog.set(count.value as i64);
+        self.backlog_exact.set(count.is_exact.into());
+    }
+
+    pub fn backlog(&self) -> Count {
+        Count { value: self.backlog.get() as u64, is_exact: self.backlog_exact.get() == 1 }
     }
 
     pub fn delivered_after(&self, latency: Duration) {

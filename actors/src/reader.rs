@@ -4,9 +4,11 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::model::count::Count;
 use crate::model::cursor::{Cursor, Position};
 use crate::model::event::{Event, EventId};
 use crate::model::key;
+use crate::model::progress::Waiting;
 use crate::model::selector::Selector;
 use crate::model::time::Moment;
 use crate::store::{Bounds, EventLog, Order, StoreResult};
@@ -14,6 +16,8 @@ use crate::store::{Bounds, EventLog, Order, StoreResult};
 /// The most events that one page reads, and about how many bytes of them.
 const PAGE_READS: usize = 2_000;
 const PAGE_BYTES: usize = 4 * 1024 * 1024;
+/// The pages that one count may read: 50,000 small events.
+const COUNTED_PAGES: usize = 25;
 
 #[derive(Clone)]
 pub struct Reader {
@@ -106,6 +110,29 @@ impl Reader {
                 return Ok(Page { events, through: reach });
             }
         }
+    }
+
+    /// Counts the events that wait for a subscription, up to the position `through`, where `known` leaves that open.
+    /// The work is bounded, so the count may still be a lower bound.
+    pub async fn count_waiting(
+        &self,
+        selector: &Selector,
+        waiting: &Waiting,
+        known: Count,
+        through: Position,
+    ) -> StoreResult<Count> {
+        let mut after = waiting.uncounted_after(known);
+        let mut count = if known.is_exact { known.value } else { 0 };
+        for _ in 0..COUNTED_PAGES {
+            if after >= through || (!known.is_exact && known.value >= (COUNTED_PAGES * PAGE_READS) as u64) {
+                break;
+            }
+            let page = self.page(selector, after + 1..=through, Order::OldestFirst, PAGE_READS, PAGE_BYTES).await?;
+            count += page.events.iter().filter(|event| !waiting.probed.contains(&event.position)).count() as u64;
+            after = page.through;
+            tokio::task::yield_now().await;
+        }
+        Ok(Count { value: count.max(known.value), is_exact: after >= through })
     }
 
     /// Up to `limit` of the latest matching events, newest first.

@@ -37,7 +37,7 @@ impl Shared {
     pub fn note(&self, kind: Kind, entry: Entry) {
         tracing::debug!(subscription = %entry.subscription, position = entry.position, ?kind, outcome = entry.verdict.name(), answer = ?entry.answer, "attempt");
         if matches!(kind, Kind::Event | Kind::Redelivery) {
-            self.metrics.count(entry.verdict, 1);
+            self.metrics.count(entry.verdict);
             let mut journal = self.journal.lock();
             if journal.len() < JOURNAL {
                 journal.push(entry);

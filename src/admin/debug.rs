@@ -5,9 +5,11 @@ use std::sync::atomic::Ordering::Relaxed;
 use actix_web::get;
 use actix_web::web::{Data, Json, Path, Query};
 use futures_util::{StreamExt, TryStreamExt, stream};
+use rookery_actors::model::count::Count;
 use rookery_actors::model::dialect::Dialect;
 use rookery_actors::model::history::Verdict;
 use rookery_actors::model::progress::Kind;
+use rookery_actors::model::selector::Selector;
 use rookery_actors::model::subscription::Subscription;
 use rookery_actors::model::time::Moment;
 use rookery_actors::router::{Inspection, Routing};
@@ -33,6 +35,8 @@ pub struct ActorView {
     pub in_flight: usize,
     /// Events that have not been tried yet.
     pub waiting: u64,
+    /// False if `waiting` is only a lower bound. Asking for one actor counts its backlog in the log.
+    pub waiting_exact: bool,
     /// How many messages await a retry; `retries` has those that are due first.
     pub retrying: usize,
     pub retries: Vec<RetryView>,
@@ -74,11 +78,8 @@ pub struct Actors {
     next_cursor: Option<String>,
 }
 
-/// `None` if the actor has ended meanwhile.
-pub async fn view(app: &App, record: &Subscription, retries: usize) -> Result<Option<ActorView>, Problem> {
-    let Some(Inspection { report, restarts }) = app.router.commands.inspect(record.id, retries).await? else {
-        return Ok(None);
-    };
+async fn view(app: &App, record: &Subscription, inspection: Inspection, waiting: Count) -> Result<ActorView, Problem> {
+    let Inspection { report, restarts } = inspection;
     let (now, mut retries) = (Moment::now(), Vec::new());
     for attempt in &report.retries {
         let event = if matches!(attempt.kind, Kind::Event | Kind::Redelivery) {
@@ -93,7 +94,7 @@ pub async fn view(app: &App, record: &Subscription, retries: usize) -> Result<Op
             due_at: due_at.to_string(),
         });
     }
-    Ok(Some(ActorView {
+    Ok(ActorView {
         subscription: record.into(),
         dialect: record.dialect,
         secrets: record
@@ -104,30 +105,45 @@ pub async fn view(app: &App, record: &Subscription, retries: usize) -> Result<Op
             })
             .collect(),
         in_flight: report.in_flight,
-        waiting: report.waiting,
+        waiting: waiting.value,
+        waiting_exact: waiting.is_exact,
         retrying: report.retrying,
         retries,
         window: report.window,
-        paced: report.is_paced,
-        last_error: report.last_error.map(|failure| failure.reason()),
-        last_error_detail: report.last_error.map(|failure| failure.to_string()),
+        paced: report.is_down,
+        last_error: report.error.map(|error| error.latest.reason()),
+        last_error_detail: report.error.map(|error| error.latest.to_string()),
         last_delivery_at: report.last_delivery_at.map(|at| at.to_string()),
         restarts,
-    }))
+    })
 }
 
+/// `None` is for an actor that has ended meanwhile.
 pub async fn views(
     app: &App,
     records: &[std::sync::Arc<Subscription>],
     retries: usize,
 ) -> Result<Vec<Option<ActorView>>, Problem> {
-    stream::iter(records).map(|record| view(app, record, retries)).buffered(100).try_collect().await
+    let inspect = async |record: &std::sync::Arc<Subscription>| {
+        let Some(inspection) = app.router.commands.inspect(record.id, retries).await? else { return Ok(None) };
+        let waiting = inspection.report.waiting.deliverable();
+        view(app, record, inspection, waiting).await.map(Some)
+    };
+    stream::iter(records).map(inspect).buffered(100).try_collect().await
 }
 
 pub async fn one(app: &App, operator: &Operator, id: &str) -> Result<ActorView, Problem> {
-    view(app, &*subscriptions::find(app, operator, id).await?, RETRIES_SHOWN.0)
-        .await?
-        .ok_or_else(|| subscriptions::missing(id))
+    let record = subscriptions::find(app, operator, id).await?;
+    let inspection = app.router.commands.inspect(record.id, RETRIES_SHOWN.0).await?;
+    let inspection = inspection.ok_or_else(|| subscriptions::missing(id))?;
+    let waiting = &inspection.report.waiting;
+    let count = match Selector::stored(&app.router.catalog(), &record.workspace, &record.name, &record.arguments) {
+        Some(selector) => {
+            app.router.reader().count_waiting(&selector, waiting, waiting.deliverable(), waiting.through).await?
+        }
+        None => waiting.deliverable(),
+    };
+    view(app, &record, inspection, count).await
 }
 
 async fn registry(app: &App) -> Result<Value, Problem> {
@@ -143,9 +159,11 @@ async fn registry(app: &App) -> Result<Value, Problem> {
         "routed": routed,
         "checkpointed": app.router.state().routed().await?,
         "trimmed": bounds.trimmed,
-        "backlog": metrics.backlog.get(),
+        "backlog": metrics.backlog().value,
+        "backlog_exact": metrics.backlog().is_exact,
         "restarts": metrics.restarts.get(),
         "deliveries": outcomes,
+        "deliveries_exact": metrics.are_drops_exact(),
     }))
 }
 

@@ -103,8 +103,7 @@ fn mismatch(app: &App, event: &Event, workspace: &str, name: &str, arguments: &s
     } else if event.is_test {
         return Some(("test_event", "A test event goes only to the subscription that it was made for.".into()));
     }
-    let selector =
-        Selector::new(workspace, app.router.catalog().get(name).ok()?, &serde_json::from_str(arguments).ok()?).ok()?;
+    let selector = Selector::stored(&app.router.catalog(), workspace, name, arguments)?;
     let Some(Miss::Filter(filter, given)) = selector.miss(event) else { return None };
     let list = |terms: &[Box<str>]| {
         if terms.is_empty() { "no usable value".into() } else { shorten(&terms.join(", "), 300).into_owned() }

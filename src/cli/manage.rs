@@ -382,7 +382,11 @@ fn describe_actor(actor: &Value) -> String {
         "last_error_detail",
     ];
     let retries = actor["retries"].as_array().filter(|retries| !retries.is_empty());
-    fields(actor, &names)
+    let mut shown = actor.clone();
+    if actor["waiting_exact"] == false {
+        shown["waiting"] = format!("at least {}", actor["waiting"]).into();
+    }
+    fields(&shown, &names)
         + &retries
             .map(|retries| format!("\n\n{}", table(retries, &["eventId", "attempt", "due_at"])))
             .unwrap_or_default()

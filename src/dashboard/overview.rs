@@ -39,7 +39,7 @@ pub(super) async fn overview(v: &Visit<'_>) -> Outcome {
             ("Open streams", metrics.streams.get().to_string()),
             ("Events stored", (bounds.head - bounds.trimmed).to_string()),
             ("Delivered since start", metrics.counted(Verdict::Delivered).to_string()),
-            ("Backlog", metrics.backlog.get().to_string()),
+            ("Backlog", metrics.backlog().to_string()),
             ("Oldest in backlog", format!("{} s", metrics.backlog_age.get())),
         ];
     }

@@ -2,14 +2,13 @@
 
 use std::fmt::Write;
 
+use rookery_actors::model::error::Chain;
 use rookery_actors::model::event::write_cursor;
-use rookery_actors::model::failure::Failure;
 use rookery_actors::model::json::excerpt;
 use rookery_actors::model::login::Login;
 use rookery_actors::model::refusal::Refusal;
 use rookery_actors::model::scope::WEBHOOK_SCOPE;
 use rookery_actors::model::secret::SigningSecret;
-use rookery_actors::model::time::millis;
 use rookery_actors::router::{Identity, SubscribeRequest, Subscribed, Topic};
 use rookery_actors::store::Order;
 use rookery_actors::subscription::Report;
@@ -43,8 +42,8 @@ pub async fn subscribe(app: &App, login: &Login, call: &Call) -> Result<Value, R
     let subscribed = async { app.router.subscriptions.subscribe(subscribe_request(app, login, call)?).await }.await;
     let Subscribed { id, lease_end, cursor, truncated, renewal } = subscribed.inspect_err(|refusal| {
         // The operator may know more about a callback than its client is told.
-        let cause = if let Refusal::Callback(failure) = refusal {
-            format!("The callback was not verified: {failure}.")
+        let cause = if let Refusal::Callback(error) = refusal {
+            format!("The callback was not verified: {}.", Chain(error))
         } else {
             refusal.to_string()
         };
@@ -59,7 +58,7 @@ pub async fn subscribe(app: &App, login: &Login, call: &Call) -> Result<Value, R
     let cursor = cursor.map(|cursor| cursor.to_string());
     let mut result = json!({ "id": id.to_string(), "refreshBefore": lease_end.to_string(), "cursor": cursor, "truncated": truncated });
     if let Some(report) = renewal {
-        result["deliveryStatus"] = delivery_status(app, &report);
+        result["deliveryStatus"] = delivery_status(&report);
     }
     Ok(result)
 }
@@ -94,14 +93,12 @@ fn subscribe_request(app: &App, login: &Login, call: &Call) -> Result<SubscribeR
     })
 }
 
-fn delivery_status(app: &App, report: &Report) -> Value {
-    let mut status = json!({ "active": true, "lastError": report.last_error.map(Failure::reason) });
-    for (key, time) in [("lastDeliveryAt", report.last_delivery_at), ("failedSince", report.failed_since)] {
+/// A callback that is down is not `throttled`: the specification keeps that for delay without failure.
+fn delivery_status(report: &Report) -> Value {
+    let mut status = json!({ "active": true, "lastError": report.error.map(|error| error.latest.reason()) });
+    let failed_since = report.error.map(|error| error.failing_since);
+    for (key, time) in [("lastDeliveryAt", report.last_delivery_at), ("failedSince", failed_since)] {
         time.into_iter().for_each(|time| status[key] = time.to_string().into());
-    }
-    if report.is_paced {
-        status["throttled"] = true.into();
-        status["retryAfterMs"] = millis(app.config.callbacks.pace).into();
     }
     status
 }

@@ -3,9 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use rookery_actors::model::count::Count;
 use rookery_actors::model::event::EventId;
 use rookery_actors::model::history::{Entry, Verdict};
-use rookery_actors::model::progress::{Attempt, Kind, Progress};
+use rookery_actors::model::progress::{Attempt, Kind, Progress, Waiting};
 use rookery_actors::model::selector::Selector;
 use rookery_actors::model::subscription::{Partitions, Status, Subscription, SubscriptionId, tag};
 use rookery_actors::model::time::Moment;
@@ -194,7 +195,10 @@ async fn subscriptions(state: &dyn StateStore) {
 async fn checkpoints_hold(state: &dyn StateStore) {
     let mut saved = state.saved_in(Partitions::ALL).await.unwrap();
     saved.sort_by_key(|saved| saved.subscription.id);
-    let waiting = Progress { waiting_from: Some(2), ..Progress::default() };
+    let waiting = Progress {
+        waiting: Waiting { after: Some(2), count: Count::at_least(0), ..Waiting::default() },
+        ..Progress::default()
+    };
     assert!(
         saved
             .iter()

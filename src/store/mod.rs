@@ -10,6 +10,7 @@ mod faults;
 pub mod postgres;
 mod rate_limit;
 mod recent;
+mod upgrade;
 
 use std::sync::Arc;
 
@@ -24,7 +25,7 @@ use crate::config::Storage;
 use crate::secrets::{SECRET_VARIABLE, Sealer};
 
 /// The version of everything stored. A change to a stored form raises it and brings a migration.
-const FORMAT: u64 = 1;
+const FORMAT: u64 = 2;
 /// A segment of the log is sealed after this share of the retention time, so that space is freed in small steps.
 const SEGMENTS_PER_RETENTION: u32 = 12;
 /// The most positions in one row of an index.

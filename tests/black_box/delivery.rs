@@ -165,7 +165,7 @@ fn w6_a_callback_that_is_down_is_paced_and_one_success_brings_everything() {
     let tried = rig.hook.posts("/a").len();
     assert!((100..=104).contains(&tried) && actor["status"] == "active", "{tried}");
     rig.actor_when(&id, "waiting", 1000 - tried);
-    assert_eq!(agent.call("events/subscribe", &rig.notes("/a"))["deliveryStatus"]["throttled"], true);
+    assert!(agent.call("events/subscribe", &rig.notes("/a"))["deliveryStatus"]["throttled"].is_null());
 
     // A start makes one attempt at once, and that one succeeds.
     rig.hook.on("/a", |_| status(200));
@@ -174,6 +174,82 @@ fn w6_a_callback_that_is_down_is_paced_and_one_success_brings_everything() {
     rig.actor_when(&id, "retrying", 0);
     rig.settle();
     assert_eq!(rig.hook.posts("/a").len(), 1000 + tried);
+}
+
+#[test]
+fn w6_a_callback_that_only_fails_is_not_throttled_and_its_error_outlasts_a_restart() {
+    let mut rig = Rig::new(&[SLOW_RETRY, ("CALLBACKS__PACE", "50ms")]);
+    rig.hook.on("/a", |_| status(500));
+    let agent = rig.agent();
+    let id = agent.subscribe(&rig.notes("/a"));
+    until("the callback to count as down", || {
+        rig.many(50, &json!({}));
+        (rig.actor(&id)["paced"] == true).then_some(())
+    });
+    let before = agent.call("events/subscribe", &rig.notes("/a"))["deliveryStatus"].take();
+    assert!(seconds_until(&before["failedSince"]) < 0.0);
+    assert_eq!(before, json!({ "active": true, "lastError": "http_5xx", "failedSince": before["failedSince"] }));
+    rig.restart(Signal::TERM);
+    assert_eq!(agent.call("events/subscribe", &rig.notes("/a"))["deliveryStatus"], before);
+}
+
+#[test]
+fn w6_refused_payloads_hold_up_no_later_event() {
+    let rig = Rig::new(&[SLOW_RETRY, ("CALLBACKS__PACE", "1h")]);
+    for (path, code) in [("/400", 400), ("/500", 500)] {
+        rig.hook.on(path, move |post| status(if post.json["data"]["is_odd"] == true { code } else { 200 }));
+        rig.agent().subscribe(&rig.notes(path));
+    }
+    rig.many(2000, &json!({ "is_odd": true }));
+    let good = rig.many(10, &json!({}));
+    ["/400", "/500"].iter().for_each(|path| rig.hook.wait_for_all(path, &good));
+}
+
+#[test]
+fn w6_the_probe_of_a_callback_that_seems_down_has_the_newest_event() {
+    let rig = Rig::new(&[SLOW_RETRY, ("CALLBACKS__PACE", "1s")]);
+    rig.hook.on("/a", |post| status(if post.json["data"]["is_odd"] == true { 503 } else { 200 }));
+    let id = rig.agent().subscribe(&subscription(NOTE, json!({ "topic": "a" }), &rig.hook.url("/a")));
+    rig.many(1000, &json!({ "topic": "a", "is_odd": true }));
+    rig.actor_when(&id, "paced", true);
+    let mut good = rig.many(3, &json!({ "topic": "a" }));
+    rig.many(10, &json!({ "topic": "other" }));
+    rig.hook.wait_for_all("/a", &good);
+
+    rig.hook.on("/a", |_| status(200));
+    rig.admin("POST", &format!("/api/subscriptions/{id}/retry"), Value::Null).expect(202);
+    rig.settle();
+    good.sort();
+    assert_eq!(rig.hook.ids("/a").into_iter().filter(|id| good.contains(id)).collect::<Vec<_>>(), good);
+}
+
+#[test]
+fn w6_a_replay_of_old_events_loses_none_in_a_short_outage() {
+    let rig = Rig::new(&[("CALLBACKS__RETRY_DELAYS", "8s"), ("CALLBACKS__PACE", "100ms")]);
+    let agent = rig.agent();
+    let cursor = agent.cursor(NOTE);
+    let events = rig.many(5000, &json!({}));
+    // They are then older than all retry delays together.
+    std::thread::sleep(std::time::Duration::from_secs(8));
+    rig.hook.on("/a", |_| status(503));
+    let id = agent.subscribe(&with(&rig.notes("/a"), "/cursor", cursor));
+    rig.hook.wait("/a", 110);
+    assert_eq!(rig.actor(&id)["paced"], true);
+    rig.hook.on("/a", |_| status(200));
+    until("5,000 deliveries", || (rig.counted("delivered") == 5000).then_some(()));
+    rig.hook.wait_for_all("/a", &events);
+    assert_eq!(rig.counted("stale"), 0);
+}
+
+#[test]
+fn w6_events_go_stale_once_their_callback_has_been_down_for_as_long_as_retries_take() {
+    let rig = Rig::new(&[("CALLBACKS__RETRY_DELAYS", "1s"), ("CALLBACKS__PACE", "50ms")]);
+    rig.hook.on("/a", |_| answer(503, "retry-after: 3600\r\n", ""));
+    let id = rig.agent().subscribe(&rig.notes("/a"));
+    rig.many(1000, &json!({}));
+    let retrying = rig.actor_when(&id, "waiting", 0)["retrying"].as_u64().unwrap();
+    assert!(retrying < 200);
+    assert_eq!(rig.counted("stale"), 1000 - retrying);
 }
 
 #[test]

@@ -149,6 +149,16 @@ fn restored(database: &Server, format: &str) -> Process {
 
 #[test]
 #[ignore = "needs PostgreSQL"]
+fn a_database_is_not_upgraded_under_running_nodes_of_its_old_release() {
+    let database = Server::start(&[]);
+    let mut process = restored(&database, "format-1");
+    database.sql("postgres", "UPDATE rookery.nodes SET expires = now() + interval '1 hour'");
+    assert!(process.try_start().unwrap_err().contains("stop them all"));
+    assert_eq!(database.sql("postgres", "SELECT format_version FROM rookery.store"), "1");
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
 fn a_database_of_every_release_opens_whole() {
     for format in FORMATS {
         let database = Server::start(&[]);

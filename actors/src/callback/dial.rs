@@ -18,8 +18,7 @@ use url::{Host, Url};
 
 use super::AddressGuard;
 use super::interim::FinalAnswers;
-use super::turns::dial_in_turn;
-use crate::model::failure::Failure;
+use crate::model::failure::{CallbackError, Failure};
 use crate::model::url::CallbackUrl;
 
 /// The head start that each address gets over the next (RFC 8305).
@@ -68,11 +67,11 @@ impl Dialer {
         let connect = actix_service::fn_service(move |info: ConnectInfo<Uri>| {
             let (dialer, origin, outcome) = (dialer.clone(), origin.clone(), outcome.clone());
             Box::pin(async move {
-                let stream = tokio::time::timeout(DIAL_TIMEOUT, dial_in_turn(dialer.dial(&origin)))
+                let stream = tokio::time::timeout(DIAL_TIMEOUT, dialer.dial(&origin))
                     .await
-                    .unwrap_or(Err(Failure::Timeout));
-                outcome.set(Some(stream.as_ref().map(drop).map_err(|failure| *failure)));
-                let stream = stream.map_err(|failure| ConnectError::Io(io::Error::other(failure)))?;
+                    .unwrap_or(Err(Failure::Timeout.into()));
+                outcome.set(Some(stream.as_ref().map(drop).map_err(Clone::clone)));
+                let stream = stream.map_err(|error| ConnectError::Io(io::Error::other(error)))?;
                 Ok(Connection::new(info.request().clone(), FinalAnswers::new(stream)))
             })
         });
@@ -92,18 +91,18 @@ impl Dialer {
         HttpClient { client, host: host.unwrap_or(header::HeaderValue::from_static("")), dialed }
     }
 
-    async fn dial(&self, origin: &str) -> Result<Stream, Failure> {
-        let url = Url::parse(origin).map_err(|_| Failure::Unresolved)?;
+    async fn dial(&self, origin: &str) -> Result<Stream, CallbackError> {
+        let url = Url::parse(origin).map_err(|cause| Failure::Unresolved.because(cause))?;
         let (is_tls, port) = (url.scheme() == "https", url.port_or_known_default().ok_or(Failure::Unresolved)?);
         let host = match url.host().ok_or(Failure::Unresolved)? {
             Host::Ipv6(address) => address.to_string(),
             host => host.to_string(),
         };
-        let resolved = super::names::resolve(&host, port).await.ok_or(Failure::Unresolved)?;
+        let resolved = super::names::resolve(&host, port).await.map_err(|cause| Failure::Unresolved.because(cause))?;
         let allowed: Vec<SocketAddr> =
             resolved.into_iter().filter(|address| self.guard.allows(address.ip(), is_tls)).take(8).collect();
         if allowed.is_empty() {
-            return Err(Failure::Forbidden);
+            return Err(Failure::Forbidden.into());
         }
         let tries = allowed.into_iter().zip(0..).map(|(address, turn)| {
             Box::pin(async move {
@@ -113,13 +112,13 @@ impl Dialer {
                 TcpStream::connect(address).await
             })
         });
-        let (tcp, _) = select_ok(tries).await.map_err(|_| Failure::Refused)?;
-        tcp.set_nodelay(true).map_err(|_| Failure::Refused)?;
+        let (tcp, _) = select_ok(tries).await.map_err(|cause| Failure::Refused.because(cause))?;
+        tcp.set_nodelay(true).map_err(|cause| Failure::Refused.because(cause))?;
         if !is_tls {
             return Ok(Either::Left(tcp));
         }
-        let name = ServerName::try_from(host).map_err(|_| Failure::Tls)?;
-        Ok(Either::Right(Box::new(self.tls.connect(name, tcp).await.map_err(|_| Failure::Tls)?)))
+        let name = ServerName::try_from(host).map_err(|cause| Failure::Tls.because(cause))?;
+        Ok(Either::Right(Box::new(self.tls.connect(name, tcp).await.map_err(|cause| Failure::Tls.because(cause))?)))
     }
 }
 
@@ -127,7 +126,7 @@ impl Dialer {
 pub struct HttpClient {
     client: awc::Client,
     host: header::HeaderValue,
-    dialed: Rc<Cell<Option<Result<(), Failure>>>>,
+    dialed: Rc<Cell<Option<Result<(), CallbackError>>>>,
 }
 
 impl HttpClient {
@@ -142,7 +141,7 @@ impl HttpClient {
     }
 
     /// How the latest new connection went, if there has been one since the last call.
-    pub(super) fn take_dialed(&self) -> Option<Result<(), Failure>> {
+    pub(super) fn take_dialed(&self) -> Option<Result<(), CallbackError>> {
         self.dialed.take()
     }
 }

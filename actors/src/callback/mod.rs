@@ -1,14 +1,12 @@
 //! Requests to addresses that clients gave: deliveries, challenges and small downloads.
 
 mod address;
+mod admission;
 mod dial;
 mod interim;
 mod names;
 mod pool;
 mod post;
-mod ramp;
-mod sockets;
-mod turns;
 
 use std::sync::Arc;
 use std::task::Poll;
@@ -18,15 +16,14 @@ use awc::http::header::{self, HeaderMap};
 use awc::http::{Method, StatusCode};
 use futures_util::StreamExt;
 use subtle::ConstantTimeEq;
-use tokio::sync::Semaphore;
+use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, timeout_at};
 
 pub use self::address::{AddressGuard, is_public};
+pub(crate) use self::admission::{Admission, Class, Lane, Permit};
 pub use self::dial::{Dialer, HttpClient, tls_config};
 pub(crate) use self::post::{Head, Post};
-pub(crate) use self::sockets::{Socket, Sockets, Standing};
-pub(crate) use self::turns::attempt_in_turn;
-use crate::model::failure::{self, Failure};
+use crate::model::failure::{self, CallbackError, Failure};
 use crate::model::secret::SigningSecret;
 use crate::model::subscription::SubscriptionId;
 use crate::model::time::Moment;
@@ -37,7 +34,9 @@ const ANSWER_BYTES: usize = 8 * 1024;
 /// How long a delivery waits for a body that it reads only to keep the connection.
 const DRAIN_FOR: Duration = Duration::from_secs(1);
 /// Challenges and downloads under way at once.
-const ERRANDS: usize = 256;
+const OTHER_REQUESTS: usize = 256;
+/// The large events that attempts keep in memory while they send them.
+const BODY_BUDGET: usize = 24 * 1024 * 1024;
 
 pub struct Answer {
     pub status: StatusCode,
@@ -48,8 +47,9 @@ pub struct Answer {
 
 pub struct Callbacks {
     pub dialer: Dialer,
-    pub(crate) sockets: Arc<Sockets>,
-    errands: Semaphore,
+    pub(crate) admission: Arc<Admission>,
+    bodies: Arc<Semaphore>,
+    other_requests: Semaphore,
     idle_per_thread: usize,
 }
 
@@ -58,10 +58,17 @@ impl Callbacks {
     pub fn new(dialer: Dialer, sockets: usize, threads: usize) -> Self {
         Self {
             dialer,
-            sockets: Sockets::new(sockets, threads),
-            errands: Semaphore::new(ERRANDS),
+            admission: Admission::new(sockets, threads),
+            bodies: Semaphore::new(BODY_BUDGET).into(),
+            other_requests: Semaphore::new(OTHER_REQUESTS),
             idle_per_thread: (sockets / threads).max(1),
         }
+    }
+
+    /// Room to keep an event of `bytes` in memory, if there is some now. A callback that may be hanging gets none.
+    pub(crate) fn room(&self, class: Class, bytes: usize) -> Option<OwnedSemaphorePermit> {
+        let bodies = (class != Class::Silent).then(|| self.bodies.clone())?;
+        bodies.try_acquire_many_owned(bytes.try_into().ok()?).ok()
     }
 
     pub(crate) async fn deliver(
@@ -69,7 +76,7 @@ impl Callbacks {
         url: &CallbackUrl,
         post: &Post,
         deadline: std::time::Instant,
-    ) -> Result<Answer, Failure> {
+    ) -> Result<Answer, CallbackError> {
         self.exchange(url, Some(post), deadline.into(), DRAIN_FOR, ANSWER_BYTES).await
     }
 
@@ -80,34 +87,46 @@ impl Callbacks {
         id: SubscriptionId,
         secret: &SigningSecret,
         timeout: Duration,
-    ) -> Result<(), Failure> {
+    ) -> Result<(), CallbackError> {
         let (challenge, message) = (hex::encode(rand::random::<[u8; 24]>()), hex::encode(rand::random::<[u8; 12]>()));
         let body = format!(r#"{{"type":"verification","challenge":"{challenge}"}}"#);
         let head =
             Head { subscription: id, id: format!("msg_verification_{message}"), secrets: [secret], now: Moment::now() };
         let post = head.with_text(body);
-        let answer = self.errand(url, Some(&post), timeout, ANSWER_BYTES).await?;
-        let echo: serde_json::Value = serde_json::from_slice(&answer).map_err(|_| Failure::WrongBody)?;
+        let answer = self.request(url, Some(&post), timeout, ANSWER_BYTES).await?;
+        let echo: serde_json::Value =
+            serde_json::from_slice(&answer).map_err(|cause| Failure::WrongBody.because(cause))?;
         let is_same = echo["challenge"].as_str().is_some_and(|echo| echo.as_bytes().ct_eq(challenge.as_bytes()).into());
-        if is_same { Ok(()) } else { Err(Failure::WrongBody) }
+        if is_same { Ok(()) } else { Err(Failure::WrongBody.into()) }
     }
 
     /// Downloads a document of at most `bytes`.
-    pub async fn fetch(&self, url: &CallbackUrl, timeout: Duration, bytes: usize) -> Result<Vec<u8>, Failure> {
-        self.errand(url, None, timeout, bytes).await
+    pub async fn fetch(&self, url: &CallbackUrl, timeout: Duration, bytes: usize) -> Result<Vec<u8>, CallbackError> {
+        self.request(url, None, timeout, bytes).await
     }
 
-    async fn errand(
+    async fn request(
         &self,
         url: &CallbackUrl,
         post: Option<&Post>,
         timeout: Duration,
         bytes: usize,
-    ) -> Result<Vec<u8>, Failure> {
+    ) -> Result<Vec<u8>, CallbackError> {
         let deadline = Instant::now() + timeout;
-        let _permit = timeout_at(deadline, self.errands.acquire()).await.map_err(|_| Failure::Timeout)?;
+        let _permit = timeout_at(deadline, self.other_requests.acquire()).await.map_err(|_| Failure::Timeout)?;
         let answer = self.exchange(url, post, deadline, timeout, bytes).await?;
-        if answer.status.is_success() { answer.body } else { Err(Failure::Status(answer.status.as_u16())) }
+        if answer.status.is_success() { Ok(answer.body?) } else { Err(Failure::Status(answer.status.as_u16()).into()) }
+    }
+
+    /// An idle connection, or else a client that is about to dial, with its permit.
+    async fn connection(&self, url: &CallbackUrl, deadline: Instant) -> Result<(HttpClient, Option<Permit>), Failure> {
+        if let Some(idle) = pool::take(url.origin()) {
+            return Ok((idle, None));
+        }
+        let mut permit = self.admission.request(Lane::Dial);
+        timeout_at(deadline, &mut permit).await.map_err(|_| Failure::Timeout)?;
+        // One may have come free during the wait.
+        Ok(pool::take(url.origin()).map_or_else(|| (self.dialer.client(url), Some(permit)), |idle| (idle, None)))
     }
 
     async fn exchange(
@@ -117,8 +136,8 @@ impl Callbacks {
         deadline: Instant,
         drain_for: Duration,
         bytes: usize,
-    ) -> Result<Answer, Failure> {
-        let client = pool::take(url.origin()).unwrap_or_else(|| self.dialer.client(url));
+    ) -> Result<Answer, CallbackError> {
+        let (client, _dialing) = self.connection(url, deadline).await?;
         let mut may_repeat = true;
         let mut response = loop {
             let sent = timeout_at(deadline, send(&client, url, post)).await.map_err(|_| Failure::Timeout)?;
@@ -126,7 +145,9 @@ impl Callbacks {
                 (Ok(response), _) => break response,
                 // The other side had closed a kept connection. That is gone now, so the next round dials.
                 (Err(_), None) if may_repeat => may_repeat = false,
-                (Err(_), dialed) => return Err(dialed.and_then(Result::err).unwrap_or(Failure::Broken)),
+                (Err(_), Some(Err(error))) => return Err(error),
+                // awc's errors cannot leave their thread.
+                (Err(error), _) => return Err(Failure::Broken.because(error.to_string())),
             }
         };
         let read = async {

@@ -10,15 +10,18 @@ use std::net::SocketAddr;
 use futures_util::FutureExt;
 use futures_util::future::{LocalBoxFuture, Shared};
 
+use crate::model::error::Cause;
+
 type Name = (String, u16);
-type Addresses = Option<Vec<SocketAddr>>;
+type Addresses = Result<Vec<SocketAddr>, Cause>;
 
 thread_local! {
     static UNDER_WAY: RefCell<HashMap<Name, Shared<LocalBoxFuture<'static, Addresses>>>> = RefCell::default();
 }
 
 pub async fn resolve(host: &str, port: u16) -> Addresses {
-    shared((host.into(), port), async |name| Some(tokio::net::lookup_host(name).await.ok()?.collect())).await
+    shared((host.into(), port), async |name| Ok(tokio::net::lookup_host(name).await.map_err(Cause::new)?.collect()))
+        .await
 }
 
 async fn shared(name: Name, look_up: impl AsyncFnOnce(Name) -> Addresses + 'static) -> Addresses {
@@ -30,7 +33,7 @@ async fn shared(name: Name, look_up: impl AsyncFnOnce(Name) -> Addresses + 'stat
             UNDER_WAY.with_borrow_mut(|all| all.remove(&name));
             addresses
         });
-        task.map(|addresses| addresses.ok().flatten()).boxed_local().shared()
+        task.map(|addresses| addresses.map_err(Cause::new).flatten()).boxed_local().shared()
     };
     UNDER_WAY.with_borrow_mut(|all| all.entry(name).or_insert_with_key(begin).clone()).await
 }
@@ -42,16 +45,16 @@ mod tests {
     #[test]
     fn a_name_that_hangs_is_looked_up_once_and_holds_up_no_other() {
         actix_rt::System::new().block_on(async {
-            let (name, found) = (|host: &str| (host.to_owned(), 443), Some(vec![([127, 0, 0, 1], 443).into()]));
+            let (name, found) = (|host: &str| (host.to_owned(), 443), vec![([127, 0, 0, 1], 443).into()]);
             let (answer, answered) = tokio::sync::oneshot::channel();
-            assert_eq!(shared(name("slow"), async |_| answered.await.unwrap()).now_or_never(), None);
+            assert!(shared(name("slow"), async |_| Ok(answered.await.unwrap())).now_or_never().is_none());
 
             let mut again = Box::pin(shared(name("slow"), async |_| panic!("a second look-up")));
-            assert_eq!(futures_util::poll!(&mut again), std::task::Poll::Pending);
-            assert_eq!(shared(name("other"), async |_| Some(Vec::new())).await, Some(Vec::new()));
+            assert!(futures_util::poll!(&mut again).is_pending());
+            assert_eq!(shared(name("other"), async |_| Ok(Vec::new())).await.unwrap(), []);
             answer.send(found.clone()).unwrap();
-            assert_eq!(again.await, found);
-            assert_eq!(shared(name("slow"), async |_| None).await, None, "an answer is not kept");
+            assert_eq!(again.await.unwrap(), found);
+            assert!(shared(name("slow"), async |_| Err(Cause::new("gone"))).await.is_err(), "an answer is not kept");
         });
     }
 }

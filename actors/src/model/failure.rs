@@ -1,9 +1,11 @@
 //! The ways in which a request to a callback fails, and what `Retry-After` asks for.
 
+use std::error::Error;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::model::error::Cause;
 use crate::model::time::Moment;
 
 /// The order of the variants is part of the storage format.
@@ -27,7 +29,31 @@ pub enum Failure {
     WrongBody,
 }
 
+/// A failure with what caused it, which is for operators alone.
+#[derive(Clone, Debug, thiserror::Error)]
+#[error("{failure}")]
+pub struct CallbackError {
+    pub failure: Failure,
+    #[source]
+    cause: Option<Cause>,
+}
+
+impl From<Failure> for CallbackError {
+    fn from(failure: Failure) -> Self {
+        Self { failure, cause: None }
+    }
+}
+
 impl Failure {
+    pub fn because(self, cause: impl Into<Box<dyn Error + Send + Sync>>) -> CallbackError {
+        CallbackError { failure: self, cause: Some(Cause::new(cause)) }
+    }
+
+    /// Whether the callback may have refused just this payload, and did not say that it is busy or away.
+    pub fn may_be_refusal(self) -> bool {
+        matches!(self, Self::Status(status) if !matches!(status, 408 | 429 | 502..=504))
+    }
+
     /// The class of the failure, which is all that a client may learn of it.
     pub fn reason(self) -> &'static str {
         match self {

@@ -1,6 +1,7 @@
 //! Plain data and pure functions, on which everything else builds.
 
 pub mod catalog;
+pub mod count;
 pub mod cursor;
 pub mod dialect;
 pub mod error;

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::model::error::StoreError;
-use crate::model::failure::Failure;
+use crate::model::failure::CallbackError;
 use crate::model::json::excerpt;
 
 #[derive(Clone, Debug, thiserror::Error)]
@@ -30,8 +30,8 @@ pub enum Refusal {
     UnsupportedMode(String),
     #[error("The filters of this event type have changed; read events/list and subscribe again.")]
     SchemaChanged,
-    #[error("The callback was not verified: {}", .0.advice())]
-    Callback(Failure),
+    #[error("The callback was not verified: {}", .0.failure.advice())]
+    Callback(#[source] CallbackError),
     #[error("The router cannot use its storage just now, and nothing was changed; try again shortly.")]
     Store(#[from] StoreError),
 }

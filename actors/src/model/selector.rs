@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use crate::model::catalog::{EventType, Filter, Op, Term};
+use crate::model::catalog::{Catalog, EventType, Filter, Op, Term};
 use crate::model::event::Event;
 use crate::model::key::Key;
 use crate::model::limits::ARGUMENT_BYTES;
@@ -77,6 +77,11 @@ impl Selector {
             ));
         }
         Ok(Self { workspace: workspace.into(), kind: kind.clone(), conditions: conditions.into() })
+    }
+
+    /// The selector of a stored subscription, if the catalog still allows it.
+    pub fn stored(catalog: &Catalog, workspace: &str, name: &str, arguments: &str) -> Option<Self> {
+        Self::new(workspace, catalog.get(name).ok()?, &serde_json::from_str(arguments).ok()?).ok()
     }
 
     /// The events in which each named filter has one of its values. The error is a name that the type cannot look up.

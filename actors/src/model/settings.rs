@@ -23,7 +23,7 @@ pub struct Settings {
 #[derive(Clone, Debug)]
 pub struct RetryPolicy {
     pub delays: Vec<Duration>,
-    /// The time between attempts while a callback is down.
+    /// How long a callback may go without a 2xx before it counts as down, and then the time between its probes.
     pub pace: Duration,
 }
 

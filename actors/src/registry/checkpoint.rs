@@ -1,5 +1,6 @@
 //! Gathers the actors' rows into checkpoints.
 
+use std::ops::Add;
 use std::sync::Arc;
 
 use actix::Addr;
@@ -7,6 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use tokio::sync::mpsc;
 
 use super::{Ask, Collect, Collection, Registry};
+use crate::model::count::Count;
 use crate::model::cursor::Position;
 use crate::model::progress::Kind;
 use crate::model::subscription::{Partitions, SubscriptionId};
@@ -69,7 +71,7 @@ pub struct Checkpointer {
 
 /// What a subscription's latest row names.
 struct Backlog {
-    waiting: u64,
+    waiting: Count,
     retries: usize,
     oldest: Position,
 }
@@ -99,6 +101,7 @@ impl Checkpointer {
             let collection = Collection { routed: if asked.is_empty() { routed } else { 0 }, partitions, asked: slice };
             let mut result = Ok(());
             if let Some(checkpoint) = self.ledger.collected(collection, answers) {
+                tracing::debug!(rows = checkpoint.rows.len(), is_slice = !asked.is_empty(), "checkpoint");
                 result = shared.state.checkpoint(checkpoint.clone()).await;
                 self.ledger.written(checkpoint, result.is_ok());
             }
@@ -121,14 +124,21 @@ impl Checkpointer {
         };
         let retried =
             progress.retries.iter().filter(|attempt| attempt.kind == Kind::Event).map(|attempt| attempt.position);
-        let oldest = retried.chain(progress.waiting_from.map(|position| position + 1)).min().unwrap_or(Position::MAX);
-        self.backlog.insert(row.id, Backlog { waiting: progress.waiting, retries: progress.retries.len(), oldest });
+        let oldest = retried.chain(progress.waiting.after.map(|position| position + 1)).min().unwrap_or(Position::MAX);
+        self.backlog.insert(
+            row.id,
+            Backlog { waiting: progress.waiting.deliverable(), retries: progress.retries.len(), oldest },
+        );
     }
 
     /// How many deliveries the running subscriptions have unsettled, and the position of the oldest.
-    pub fn backlog(&mut self, actors: &super::Actors) -> (u64, Option<Position>) {
+    pub fn backlog(&mut self, actors: &super::Actors) -> (Count, Option<Position>) {
         self.backlog.retain(|id, _| actors.slot(*id).is_some());
-        let count = self.backlog.values().map(|backlog| backlog.waiting + backlog.retries as u64).sum();
+        let count = self
+            .backlog
+            .values()
+            .map(|backlog| backlog.waiting + Count::exact(backlog.retries as u64))
+            .fold(Count::exact(0), Count::add);
         (count, self.backlog.values().map(|backlog| backlog.oldest).min())
     }
 }

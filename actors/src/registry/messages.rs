@@ -13,7 +13,7 @@ use crate::model::cursor::Position;
 use crate::model::event::Event;
 use crate::model::selector::Selector;
 use crate::model::subscription::{Partitions, SubscriptionId};
-use crate::store::Row;
+use crate::store::{Row, Saved};
 use crate::subscription::{Died, Launch, Live, Mail};
 
 /// Routes a stretch of the log, or a first part of it, and answers how far routing has come.
@@ -41,8 +41,8 @@ impl Handler<Route> for Registry {
 pub struct Apply {
     pub id: SubscriptionId,
     pub live: Option<Arc<Live>>,
-    /// Dropped once an actor of an earlier generation can start no attempt.
-    pub stopped: oneshot::Sender<()>,
+    /// Answered once an actor of an earlier generation can start no attempt, and dropped if there is none.
+    pub stopped: oneshot::Sender<Saved>,
 }
 
 impl Handler<Apply> for Registry {

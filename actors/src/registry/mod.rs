@@ -28,7 +28,7 @@ use crate::model::event::Event;
 use crate::model::selector::Selector;
 use crate::model::subscription::{Partitions, SubscriptionId};
 use crate::shared::Shared;
-use crate::store::StoreError;
+use crate::store::{Saved, StoreError};
 use crate::subscription::{Died, Launch, Live, Mail, SubscriptionActor};
 
 /// Routed batches that may be in mailboxes, and the most events and matches in each. Together they bound the mail.
@@ -148,8 +148,7 @@ impl Registry {
                     matches += 1;
                 }
             });
-            let is_drawn = |weight| rand::random_range(0..weight) == 0;
-            self.parked.count(event, |slot| self.members[slot as usize].matches(event), is_drawn);
+            self.parked.count(event, |slot| self.members[slot as usize].matches(event));
             self.stream_index.visit(event, |slot| {
                 let (selector, _, wake) = &self.streams[slot as usize];
                 if selector.matches(event) {
@@ -173,33 +172,33 @@ impl Registry {
             if member.live.is_stuck.load(Relaxed) {
                 self.index.remove(&member.keys, slot);
                 member.enter(&mut self.parked.index, slot);
-                self.parked.insert(slot);
+                self.parked.insert(slot, self.routed);
             }
         }
     }
 
     /// Tells each parked member what has passed it, and routes again to those that are no longer stuck.
     fn visit_parked(&mut self) {
-        for (slot, count) in self.parked.end_round() {
-            self.tell(slot, count);
+        for slot in self.parked.slots() {
+            self.tell_passed(slot);
             if !self.members[slot as usize].live.is_stuck.load(Relaxed) {
                 self.withdraw(slot);
                 self.members[slot as usize].enter(&mut self.index, slot);
             }
         }
+        self.parked.count_again();
     }
 
-    fn tell(&mut self, slot: Slot, count: Option<u64>) {
-        if let Some(count) = count {
-            self.members[slot as usize].address.do_send(Mail::Passed { count, through: self.routed });
+    fn tell_passed(&mut self, slot: Slot) {
+        if let Some((count, after)) = self.parked.take(slot, self.routed) {
+            self.members[slot as usize].address.do_send(Mail::Passed { count, after, through: self.routed });
             self.watch(slot);
         }
     }
 
     /// Takes a member out of the index that it is in. It has then heard of all that was routed.
     fn withdraw(&mut self, slot: Slot) {
-        let count = self.parked.take(slot);
-        self.tell(slot, count);
+        self.tell_passed(slot);
         let index = if self.parked.remove(slot) { &mut self.parked.index } else { &mut self.index };
         index.remove(&self.members[slot as usize].keys, slot);
     }
@@ -216,11 +215,11 @@ impl Registry {
         let (live, shared, routed) = (launch.live.clone(), self.shared.clone(), self.routed);
         let is_watched = restarts > 0 || launch.progress.is_some() || launch.saved < routed;
         // An actor that panics again and again waits longer each time, but answers checkpoints meanwhile.
-        let rest = Duration::from_millis(100) * restarts.saturating_sub(1).min(300);
+        let back_off = Duration::from_millis(100) * restarts.saturating_sub(1).min(300);
         let guard = (self.died.clone(), self.incarnations);
         let arbiter = &self.arbiters[self.incarnations as usize % self.arbiters.len()];
         let address = SubscriptionActor::start_in_arbiter(arbiter, move |_| {
-            SubscriptionActor::new(shared, launch, routed, rest, is_watched, guard)
+            SubscriptionActor::new(shared, launch, routed, back_off, is_watched, guard)
         });
 
         let slot = self.members.vacant_key() as Slot;
@@ -244,10 +243,10 @@ impl Registry {
     }
 
     /// Stops a subscription's actor, and returns how often that had been rebuilt.
-    fn remove(&mut self, id: SubscriptionId, stopped: Option<oneshot::Sender<()>>) -> u32 {
+    fn remove(&mut self, id: SubscriptionId, reply: Option<oneshot::Sender<Saved>>) -> u32 {
         let Some((_, handle)) = self.actors.0.remove(&id) else { return 0 };
         self.withdraw(handle.slot);
-        self.members.remove(handle.slot as usize).address.do_send(Mail::Stop(stopped));
+        self.members.remove(handle.slot as usize).address.do_send(Mail::Stop { routed: self.routed, reply });
         self.shared.metrics.subscriptions.set(self.members.len() as i64);
         handle.restarts
     }

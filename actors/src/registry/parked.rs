@@ -5,64 +5,73 @@
 use rustc_hash::FxHashMap;
 
 use super::index::{Index, Slot};
+use crate::model::count::Count;
 use crate::model::cursor::Position;
 use crate::model::event::Event;
 
-/// Counts are exact up to this many filter checks in a round, which take up to 3 ms since their data is cold. From there
-/// on, the share of events that are looked at halves with every `HALVING_CHECKS`, so that no number of stuck
-/// subscriptions slows the others.
-const EXACT_CHECKS: u64 = 10_000;
-const HALVING_CHECKS: u64 = 5_000;
+/// Filter checks between two checkpoints, after which counting stops, so that no number of stuck subscriptions slows
+/// the others. They take up to 3 ms, since their data is cold.
+const CHECKS: usize = 10_000;
+
+struct Matches {
+    count: u64,
+    /// Where routing was when the count began.
+    after: Position,
+    /// The latest that was counted, since several keys can find one event.
+    latest: Position,
+}
 
 #[derive(Default)]
 pub struct Parked {
     pub index: Index,
-    /// The matches of each in this round, and the position of the latest.
-    counts: FxHashMap<Slot, (u64, Position)>,
-    /// An event's first check is free, since it costs less than the delivery that it stands for.
-    checks: u64,
+    matches: FxHashMap<Slot, Matches>,
+    checks: usize,
 }
 
 impl Parked {
-    pub fn insert(&mut self, slot: Slot) {
-        self.counts.insert(slot, (0, 0));
+    pub fn insert(&mut self, slot: Slot, routed: Position) {
+        self.matches.insert(slot, Matches { count: 0, after: routed, latest: routed });
     }
 
     /// Says whether it was parked.
     pub fn remove(&mut self, slot: Slot) -> bool {
-        self.counts.remove(&slot).is_some()
+        self.matches.remove(&slot).is_some()
     }
 
-    /// `is_drawn(n)` has to be true once in `n` times.
-    pub fn count(&mut self, event: &Event, matches: impl Fn(Slot) -> bool, is_drawn: impl FnOnce(u64) -> bool) {
-        let weight = self.checks.checked_sub(EXACT_CHECKS).map_or(1, |over| 2 << (over / HALVING_CHECKS).min(24));
-        if weight > 1 && !is_drawn(weight) {
+    pub fn count(&mut self, event: &Event, is_match: impl Fn(Slot) -> bool) {
+        if self.checks >= CHECKS {
             return;
         }
-        let mut cost = 0;
+        let mut checks: usize = 0;
         self.index.visit(event, |slot| {
-            self.checks += std::mem::replace(&mut cost, 1);
-            if matches(slot)
-                && let Some((count, latest)) = self.counts.get_mut(&slot)
-                && std::mem::replace(latest, event.position) != event.position
+            checks += 1;
+            if let Some(matches) = self.matches.get_mut(&slot)
+                && matches.latest != event.position
+                && is_match(slot)
             {
-                *count += weight;
+                matches.latest = event.position;
+                matches.count += 1;
             }
         });
+        // An event's first check is free, since it costs less than the delivery that it stands for.
+        self.checks += checks.saturating_sub(1);
     }
 
-    /// Takes a subscription's count. It is `None` only if nothing can have matched.
-    pub fn take(&mut self, slot: Slot) -> Option<u64> {
-        let count = std::mem::take(&mut self.counts.get_mut(&slot)?.0);
-        (count > 0 || self.checks >= EXACT_CHECKS).then_some(count)
+    /// Takes a subscription's count and the position after which it began. `None` only if nothing can have matched.
+    pub fn take(&mut self, slot: Slot, routed: Position) -> Option<(Count, Position)> {
+        let matches = self.matches.get_mut(&slot)?;
+        let count = Count { value: std::mem::take(&mut matches.count), is_exact: self.checks < CHECKS };
+        let after = std::mem::replace(&mut matches.after, routed);
+        (count != Count::exact(0)).then_some((count, after))
     }
 
-    /// Takes every count, and begins a new round.
-    pub fn end_round(&mut self) -> Vec<(Slot, Option<u64>)> {
-        let slots: Vec<_> = self.counts.keys().copied().collect();
-        let counts = slots.into_iter().map(|slot| (slot, self.take(slot))).collect();
+    pub fn slots(&self) -> Vec<Slot> {
+        self.matches.keys().copied().collect()
+    }
+
+    /// Every count has to be taken before this.
+    pub fn count_again(&mut self) {
         self.checks = 0;
-        counts
     }
 }
 
@@ -70,8 +79,6 @@ impl Parked {
 mod tests {
     use std::cell::Cell;
 
-    use rand::rngs::StdRng;
-    use rand::{RngExt, SeedableRng};
     use serde_json::json;
 
     use super::*;
@@ -80,44 +87,41 @@ mod tests {
     use crate::testing::event_type;
 
     /// Parks subscriptions, of which the even ones match, and returns the checks made and the counts of the first two.
-    fn round(subscriptions: Slot, data: &str, events: u64) -> (u64, [Option<u64>; 2]) {
+    fn round(subscriptions: Slot, data: &str, events: u64) -> (usize, [Option<Count>; 2]) {
         let kind = event_type(json!({ "name": "t", "scope": "s", "filters": { "a": { "op": "any_of" } } }));
         let selector = Selector::new("w", &kind, &json!({ "a": ["x", "y"] })).unwrap();
         let submission = Submission { workspace: "w", id: None, timestamp: None, data };
         let (mut event, mut parked) = (Event::new(&kind, submission).unwrap(), Parked::default());
         for slot in 0..subscriptions {
             parked.index.insert(&selector, slot);
-            parked.insert(slot);
+            parked.insert(slot, 0);
         }
-        let (checks, mut random) = (Cell::new(0), StdRng::seed_from_u64(1));
+        let checks = Cell::new(0);
         for position in 1..=events {
             event.position = position;
-            let matches = |slot| {
+            parked.count(&event, |slot| {
                 checks.set(checks.get() + 1);
                 slot % 2 == 0
-            };
-            parked.count(&event, matches, |weight| random.random_range(0..weight) == 0);
+            });
         }
-        let counts: FxHashMap<_, _> = parked.end_round().into_iter().collect();
-        assert!(parked.end_round().iter().all(|(_, count)| count.is_none()), "a count is told once");
-        (checks.get(), [0, 1].map(|slot| counts.get(&slot).copied().flatten()))
+        let counts = [0, 1].map(|slot| parked.take(slot, events).map(|(count, _)| count));
+        parked.count_again();
+        assert_eq!(parked.take(0, events), None, "a count is told once");
+        (checks.get(), counts)
     }
 
     #[test]
     fn a_light_round_is_counted_exactly_though_two_keys_find_each_event() {
-        assert_eq!(round(100, r#"{"a":["x","y"]}"#, 50).1, [Some(50), None]);
+        assert_eq!(round(100, r#"{"a":["x","y"]}"#, 50).1, [Some(Count::exact(50)), None]);
     }
 
     #[test]
     fn one_stuck_match_for_each_event_is_counted_exactly_at_any_rate() {
-        assert_eq!(round(1, r#"{"a":"x"}"#, 3 * EXACT_CHECKS).1[0], Some(3 * EXACT_CHECKS));
+        assert_eq!(round(1, r#"{"a":"x"}"#, 30_000).1[0], Some(Count::exact(30_000)));
     }
 
     #[test]
-    fn a_heavy_round_is_estimated_at_a_bounded_cost_and_nobody_is_told_that_nothing_matched() {
-        let (checks, [matched, unmatched]) = round(100, r#"{"a":"x"}"#, 30_000);
-        assert!(checks < 6 * EXACT_CHECKS, "{checks}");
-        assert_eq!(unmatched, Some(0));
-        assert!(matched.is_some_and(|count| (24_000..36_000).contains(&count)), "{matched:?}");
+    fn a_heavy_round_has_a_bounded_cost_and_everybody_is_told_that_the_count_is_incomplete() {
+        assert_eq!(round(101, r#"{"a":"x"}"#, 30_000), (10_100, [100, 0].map(Count::at_least).map(Some)));
     }
 }

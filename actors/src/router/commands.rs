@@ -7,6 +7,7 @@ use async_trait::async_trait;
 use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
+use super::drops::Unsettled;
 use super::endings::{Ended, Endings};
 use super::notices::{Notice, Notices};
 use super::open_streams::OpenStreams;
@@ -22,7 +23,8 @@ use crate::subscription::{Mail, Report};
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Command {
     /// Brings the actor in line with the stored record, the login and the catalog.
-    Refresh(SubscriptionId),
+    /// Whoever has ended a generation says what its last checkpoint left unsettled, in case no actor was running.
+    Refresh(SubscriptionId, Option<Box<Unsettled>>),
     /// Asks for the actor's state, with up to this many of its retries.
     Inspect(SubscriptionId, usize),
     RetryNow(SubscriptionId),
@@ -74,6 +76,7 @@ pub struct Inspection {
 #[async_trait]
 pub trait Peers: Send + Sync {
     /// Has the owner of the subscription carry out the command, waiting for one if there is none just now.
+    /// A `Refresh` does not wait, and gets `NotHere`.
     async fn ask_owner(&self, id: SubscriptionId, command: &Command) -> StoreResult<Reply>;
 
     /// Has every other running router carry out the command.
@@ -96,8 +99,11 @@ impl Commands {
     /// Carries out a command on this router.
     pub async fn execute(&self, command: &Command) -> StoreResult<Reply> {
         Ok(match *command {
-            Command::Refresh(id) => match self.owner.refresh(id, None).await? {
-                true => self.inspect_here(id, 0).await,
+            Command::Refresh(id, ref ended) => match self.owner.refresh(id, None).await? {
+                true => {
+                    self.owner.drops.count(ended.clone());
+                    self.inspect_here(id, 0).await
+                }
                 false => Reply::NotHere,
             },
             Command::Inspect(id, retries) => self.inspect_here(id, retries).await,
@@ -156,8 +162,16 @@ impl Commands {
         Ok(self.ask(id, Command::Inspect(id, retries)).await?.into_inspection())
     }
 
-    pub(super) async fn refresh(&self, id: SubscriptionId) -> StoreResult<Option<Inspection>> {
-        Ok(self.ask(id, Command::Refresh(id)).await?.into_inspection())
+    pub(super) async fn refresh(
+        &self,
+        id: SubscriptionId,
+        ended: Option<Box<Unsettled>>,
+    ) -> StoreResult<Option<Inspection>> {
+        let reply = self.ask(id, Command::Refresh(id, ended.clone())).await?;
+        if let Reply::NotHere = reply {
+            self.owner.drops.count(ended);
+        }
+        Ok(reply.into_inspection())
     }
 
     async fn inspect_here(&self, id: SubscriptionId, retries: usize) -> Reply {

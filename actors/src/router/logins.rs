@@ -43,7 +43,7 @@ impl Logins {
         for id in grants.iter().map(|grant| grant.id.as_str()).chain([id]) {
             self.commands.ask_all(Command::Recheck { login: id.into() }).await?;
             let subscriptions = state.subscriptions(&[tag::login(id)], None, usize::MAX).await?;
-            change_all(subscriptions.into_iter().map(|record| self.commands.refresh(record.id))).await?;
+            change_all(subscriptions.into_iter().map(|record| self.commands.refresh(record.id, None))).await?;
         }
         if !grants.is_empty() && directory.get::<Login>(id).await?.is_none() {
             for grant in grants {

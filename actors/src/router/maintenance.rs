@@ -1,4 +1,4 @@
-//! The router's recurring work: checkpoints, history, retention, and subscriptions that are over.
+//! The router's recurring work: admission's timer, checkpoints, history, retention, and subscriptions that are over.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -47,6 +47,7 @@ impl Maintenance {
             Ok(())
         };
         tokio::join!(
+            self.shared.callbacks.admission.keep_time(),
             futures_util::stream::poll_fn(|task| overs.poll_recv(task)).for_each_concurrent(CHANGES_AT_ONCE, reap),
             every(CHECKPOINT_EVERY, "writing checkpoints", async || self.recorder.checkpoint().await),
             every(Duration::from_millis(900), "writing the history", async || self.recorder.write_history().await),

@@ -3,6 +3,7 @@
 mod background;
 mod catalogs;
 mod commands;
+mod drops;
 mod endings;
 mod judge;
 mod locks;
@@ -25,6 +26,7 @@ use tokio_util::sync::CancellationToken;
 use self::background::Retrier;
 use self::catalogs::{Catalogs, with_layouts};
 pub use self::commands::{Command, Commands, Inspection, Peers, Reply};
+use self::drops::Drops;
 pub use self::endings::Ended;
 use self::endings::Endings;
 pub use self::logins::Logins;
@@ -119,6 +121,7 @@ impl Router {
             open_streams: open_streams.clone(),
             endings: endings.clone(),
             recorder: recorder.clone(),
+            drops: Drops::new(shared.clone(), catalogs.clone()).into(),
             is_in_cluster: peers.is_some(),
             reloading: Default::default(),
             refreshing: Default::default(),

@@ -14,6 +14,7 @@ use tokio::sync::{Mutex, oneshot};
 
 use super::background::{CHANGES_AT_ONCE, change_all, detached};
 use super::catalogs::{Catalogs, with_layouts};
+use super::drops::{Drops, Unsettled};
 use super::endings::Endings;
 use super::judge::{Judgement, judge};
 use super::locks::Locks;
@@ -38,6 +39,7 @@ pub struct Owner {
     pub(super) open_streams: Arc<OpenStreams>,
     pub(super) endings: Arc<Endings>,
     pub(super) recorder: Arc<Recorder>,
+    pub(super) drops: Arc<Drops>,
     pub(super) is_in_cluster: bool,
     pub(super) reloading: Mutex<()>,
     /// One refresh at a time for each id, so that an actor never gets an older record after a newer one.
@@ -93,17 +95,24 @@ impl Owner {
         if !self.shared.ownership.holds(id) {
             return Ok(false);
         }
-        let live = self.settle(id, finished).await?;
+        let (live, ended) = self.settle(id, finished).await?;
         let (stopped, has_stopped) = oneshot::channel();
         if !self.registry.send(Apply { id, live, stopped }).await? {
             return Ok(false);
         }
-        let _ = has_stopped.await;
+        // An actor knows more than its last checkpoint.
+        self.drops.count(has_stopped.await.map_or(ended, Unsettled::of));
         Ok(true)
     }
 
     /// Rewrites the stored record until it is as it should be, and returns what is to run.
-    async fn settle(&self, id: SubscriptionId, finished: Option<u64>) -> StoreResult<Option<Arc<Live>>> {
+    /// If that ended a generation, what its last checkpoint left unsettled comes with it.
+    async fn settle(
+        &self,
+        id: SubscriptionId,
+        finished: Option<u64>,
+    ) -> StoreResult<(Option<Arc<Live>>, Option<Box<Unsettled>>)> {
+        let mut ended = None;
         while let Some(record) = self.shared.state.subscription(id).await? {
             let login = self.shared.directory.login(&record.login).await?;
             let judgement = if finished == Some(record.generation) {
@@ -112,7 +121,7 @@ impl Owner {
                 judge(&record, login.as_ref(), &self.catalogs.for_selectors.load(), Moment::now())
             };
             let (new, cause) = match judgement {
-                Judgement::Run(selector) => return Ok(Some(Live::new(record, selector))),
+                Judgement::Run(selector) => return Ok((Some(Live::new(record, selector)), ended)),
                 Judgement::Restart(status, cause) => {
                     (Some(record.restarted(status, self.shared.reader.log.bounds().await?.head)), cause)
                 }
@@ -120,7 +129,12 @@ impl Owner {
             };
             let has_ended = record.takes_room() && !new.as_ref().is_some_and(|new| new.takes_room());
             let write = SubscriptionWrite { id, old: Some(record.revision), new, limit: u64::MAX };
-            if self.shared.state.write_subscription(write).await? == Written::Done && has_ended {
+            let saved = self.shared.state.saved(id).await?;
+            if self.shared.state.write_subscription(write).await? != Written::Done {
+                continue;
+            }
+            ended = ended.or(saved.and_then(Unsettled::of));
+            if has_ended {
                 let reason = match &cause {
                     None => "lease_ended",
                     Some(Refusal::UnknownEvent(_)) => "type_removed",
@@ -132,7 +146,7 @@ impl Owner {
                 self.endings.add(&record, reason, cause.map_or_else(lapsed, |cause| cause.to_string()));
             }
         }
-        Ok(None)
+        Ok((None, ended))
     }
 
     /// Starts the stored subscriptions of `partitions` where their checkpoints left them.
@@ -143,7 +157,8 @@ impl Owner {
         }
         let (_reloading, stored) = (self.reloading.lock().await, self.shared.state.saved_in(partitions).await?);
         // A row may name events that this router has yet to route, and they would be sent twice.
-        let furthest = stored.iter().map(|saved| saved.routed).max().unwrap_or(0);
+        let counted = stored.iter().filter_map(|saved| Some(saved.progress.as_ref()?.waiting.through));
+        let furthest = stored.iter().map(|saved| saved.routed).chain(counted).max().unwrap_or(0);
         while self.routing().await?.routed < furthest {
             self.shared.reader.log.bounds().await?;
             tokio::time::sleep(Duration::from_millis(10)).await;
@@ -161,7 +176,9 @@ impl Owner {
                 }
             }
             let resettle = async |id| {
-                let (live, saved) = (self.settle(id, None).await?, self.shared.state.saved(id).await?);
+                let (live, ended) = self.settle(id, None).await?;
+                self.drops.count(ended);
+                let saved = self.shared.state.saved(id).await?;
                 StoreResult::Ok(live.zip(saved).map(|(live, saved)| Launch {
                     live,
                     progress: saved.progress,

@@ -59,7 +59,7 @@ impl Recorder {
         let (log, metrics) = (&self.shared.reader.log, &self.shared.metrics);
         let trimmed = log.watch().borrow().trimmed;
         let oldest = if let Some(position) = oldest { log.get(position.max(trimmed + 1)).await? } else { None };
-        metrics.backlog.set(count as i64);
+        metrics.set_backlog(count);
         metrics.backlog_age.set(oldest.map_or(0, |event| Moment::now().since(event.accepted_at).as_secs() as i64));
         Ok(())
     }

@@ -7,7 +7,8 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::background::{Retrier, detached};
-use super::commands::Commands;
+use super::commands::{Commands, Inspection};
+use super::drops::Unsettled;
 use super::endings::Endings;
 use super::locks::Locks;
 use crate::model::cursor::Cursor;
@@ -22,7 +23,7 @@ use crate::model::time::Moment;
 use crate::model::url::CallbackUrl;
 use crate::reader::Resume;
 use crate::shared::Shared;
-use crate::store::{Record, StoreResult, SubscriptionWrite, Written};
+use crate::store::{Record, Saved, StoreResult, SubscriptionWrite, Written};
 use crate::subscription::Report;
 
 /// With its login, this is all that tells one subscription from another.
@@ -176,17 +177,13 @@ impl Subscriptions {
             new: Some(Arc::new(record)),
             limit,
         };
+        let lapsed = if stored.is_some() && live.is_none() { self.shared.state.saved(id).await? } else { None };
         match self.write(write).await? {
             Written::Done => {}
             Written::Conflict => return Ok(None),
             Written::NoRoom => return Err(no_room),
         }
-        let report = self
-            .commands
-            .refresh(id)
-            .await
-            .inspect_err(|_| self.refresh_later(id))?
-            .map(|inspection| inspection.report);
+        let report = self.refresh(id, lapsed.and_then(Unsettled::of)).await?.map(|inspection| inspection.report);
         let renewal = live.map(|_| report.unwrap_or(Report { watermark: start, ..Report::default() }));
         let cursor = selector
             .kind
@@ -197,12 +194,16 @@ impl Subscriptions {
 
     async fn write(&self, write: SubscriptionWrite) -> StoreResult<Written> {
         let id = write.id;
-        self.shared.state.write_subscription(write).await.inspect_err(|_| self.refresh_later(id))
+        self.shared.state.write_subscription(write).await.inspect_err(|_| self.refresh_later(id, None))
     }
 
-    fn refresh_later(&self, id: SubscriptionId) {
+    async fn refresh(&self, id: SubscriptionId, ended: Option<Box<Unsettled>>) -> StoreResult<Option<Inspection>> {
+        self.commands.refresh(id, ended.clone()).await.inspect_err(|_| self.refresh_later(id, ended))
+    }
+
+    fn refresh_later(&self, id: SubscriptionId, ended: Option<Box<Unsettled>>) {
         let commands = self.commands.clone();
-        self.retrier.retry(async move || commands.refresh(id).await.map(drop));
+        self.retrier.retry(async move || commands.refresh(id, ended.clone()).await.map(drop));
     }
 
     /// Challenges the callback, unless the dialect lets a live subscription at the same URL vouch for it.
@@ -251,9 +252,9 @@ impl Subscriptions {
     async fn end(self: &Arc<Self>, id: SubscriptionId, by_operator: bool) -> StoreResult<bool> {
         let this = self.clone();
         detached(async move {
-            while let Some(record) =
-                this.shared.state.subscription(id).await?.filter(|record| record.is_live(Moment::now()))
-            {
+            let is_live = |saved: &Saved| saved.subscription.is_live(Moment::now());
+            while let Some(saved) = this.shared.state.saved(id).await?.filter(is_live) {
+                let record = saved.subscription.clone();
                 if by_operator {
                     this.shared
                         .directory
@@ -268,12 +269,12 @@ impl Subscriptions {
                         ("unsubscribed", "Its client unsubscribed.")
                     };
                     this.endings.add(&record, reason, detail.into());
-                    this.commands.refresh(id).await.inspect_err(|_| this.refresh_later(id))?;
+                    this.refresh(id, Unsettled::of(saved)).await?;
                     return Ok(true);
                 }
             }
             // An earlier call may have failed after its write.
-            this.commands.refresh(id).await?;
+            this.commands.refresh(id, None).await?;
             Ok(false)
         })
         .await

@@ -10,9 +10,9 @@ use std::task::{Context as Task, Poll};
 use std::time::Duration;
 
 use actix::{Actor, ActorContext, ActorFuture, AsyncContext, Context, Handler, Message, Recipient};
-use futures_util::StreamExt;
 use futures_util::future::LocalBoxFuture;
 use futures_util::stream::FuturesUnordered;
+use futures_util::{FutureExt, StreamExt};
 use smallvec::SmallVec;
 use tokio::sync::{OwnedSemaphorePermit, mpsc, oneshot};
 use tokio::time::{Instant, Sleep};
@@ -20,6 +20,8 @@ use tokio::time::{Instant, Sleep};
 use super::attempt::{self, Done, Sender};
 use super::machine::{Machine, Report};
 use super::step::Step;
+use crate::callback::{Lane, Permit};
+use crate::model::count::Count;
 use crate::model::cursor::Position;
 use crate::model::history::Verdict;
 use crate::model::progress::Progress;
@@ -27,7 +29,7 @@ use crate::model::selector::Selector;
 use crate::model::subscription::{Status, Subscription, SubscriptionId};
 use crate::model::time::Moment;
 use crate::shared::Shared;
-use crate::store::Row;
+use crate::store::{Row, Saved};
 
 /// Far beyond any lease that needs precision, and within what a timer takes.
 const LONGEST_SLEEP: Duration = Duration::from_secs(30 * 24 * 3600);
@@ -67,7 +69,8 @@ pub enum Mail {
     },
     /// What an actor that was stuck gets in place of `Routed`.
     Passed {
-        count: u64,
+        count: Count,
+        after: Position,
         through: Position,
     },
     /// A new record of the same generation.
@@ -85,8 +88,11 @@ pub enum Mail {
     Redeliver(Box<[Position]>, oneshot::Sender<usize>),
     /// The clock has stepped, so the timer is wrong.
     Wake,
-    /// The sender is dropped once no attempt can start.
-    Stop(Option<oneshot::Sender<()>>),
+    /// The reply comes once no attempt can start, and says what is unsettled.
+    Stop {
+        routed: Position,
+        reply: Option<oneshot::Sender<Saved>>,
+    },
 }
 
 /// Tells the registry of an actor that panicked.
@@ -101,6 +107,8 @@ pub struct SubscriptionActor {
     sender: Rc<Sender>,
     machine: Machine,
     work: Option<FuturesUnordered<LocalBoxFuture<'static, Done>>>,
+    /// Its place in admission's queue. The attempt is chosen only once that is admitted.
+    queued: Option<Permit>,
     timer: Pin<Box<Sleep>>,
     timer_at: Moment,
     /// Whether the next checkpoint is going to ask for a row.
@@ -117,18 +125,19 @@ impl SubscriptionActor {
         shared: Arc<Shared>,
         launch: Launch,
         routed: Position,
-        rest: Duration,
+        back_off: Duration,
         is_watched: bool,
         guard: (Arc<Recipient<Died>>, u64),
     ) -> Self {
         let Launch { live, progress, saved } = launch;
         let start = if live.selector.is_some() { live.record.start } else { routed };
-        let mut machine = Machine::resume(start, progress, saved, routed);
-        machine.rest(Moment::now(), rest);
+        let mut machine = Machine::resume(Progress::resume(progress, start, saved), routed, &shared.settings.retries);
+        machine.back_off(Moment::now(), back_off);
         let mut actor = Self {
             sender: Rc::new(Sender { shared, live: RefCell::new(live.clone()) }),
             machine,
             work: None,
+            queued: None,
             timer: Box::pin(tokio::time::sleep(LONGEST_SLEEP)),
             timer_at: Moment::NEVER,
             is_watched,
@@ -172,7 +181,8 @@ impl SubscriptionActor {
     fn take(&mut self, done: Done, now: Moment) {
         let shared = &self.sender.shared;
         match done {
-            Done::Searched(found) => shared.metrics.count(Verdict::Expired, self.machine.searched(found, now)),
+            Done::FoundOldest(found) => self.machine.found_oldest(found, now),
+            Done::FoundNewest { search, found, reach } => self.machine.found_newest(search, found, reach),
             Done::Tried { attempt, outcome, entry } => {
                 let goes_on = self.machine.finish(attempt, outcome, now, rand::random(), &shared.settings.retries);
                 if let Some(mut entry) = entry {
@@ -190,32 +200,49 @@ impl SubscriptionActor {
     fn drive(&mut self, task: &mut Task<'_>) {
         for _ in 0..RESULTS_PER_TURN {
             let now = Moment::now();
-            self.start_work(now);
+            let deadline = self.start_work(now, task);
             match self.work.as_mut().map(|work| work.poll_next_unpin(task)) {
                 Some(Poll::Ready(Some(done))) => self.take(done, now),
-                _ if self.wait(now, task).is_pending() => return,
+                _ if self.wait(now, deadline, task).is_pending() => return,
                 _ => {}
             }
         }
         task.waker().wake_by_ref();
     }
 
-    fn start_work(&mut self, now: Moment) {
-        let Shared { settings, callbacks, .. } = &*self.sender.shared;
-        let mut socket = None;
-        while let Some(step) = self.machine.step(now, &settings.retries, |standing, held| {
-            socket = callbacks.sockets.spare(standing, held);
-            socket.is_some()
-        }) {
+    /// Starts all that the machine wants and admission allows, and returns when the machine has to be asked again.
+    fn start_work(&mut self, now: Moment, task: &mut Task<'_>) -> Moment {
+        loop {
+            let Shared { settings, callbacks, metrics, .. } = &*self.sender.shared;
             let sender = self.sender.clone();
-            self.work.get_or_insert_default().push(match step {
-                Step::Send(order) => Box::pin(attempt::send(sender, order, socket.take())),
-                Step::Search { after, through, limit } => Box::pin(attempt::search(sender, after, through, limit)),
-            });
+            let work: LocalBoxFuture<_> = match self.machine.next(now, &settings.retries) {
+                Step::Attempt(class) => {
+                    let lane = Lane::Attempt(class);
+                    let queued = self.queued.take().filter(|permit| permit.lane() == lane);
+                    let mut permit = queued.unwrap_or_else(|| callbacks.admission.request(lane));
+                    if permit.poll_unpin(task).is_pending() {
+                        self.queued = Some(permit);
+                        return self.machine.lease_end;
+                    }
+                    let order = self.machine.start(now, &settings.retries).expect("the machine has just asked for it");
+                    Box::pin(attempt::send(sender, order, class, permit))
+                }
+                Step::FindOldest(search, limit) => Box::pin(attempt::find_oldest(sender, search, limit)),
+                Step::FindNewest(search) => Box::pin(attempt::find_newest(sender, search)),
+                Step::CountExpired(count) => {
+                    metrics.count_drops(Verdict::Expired, count);
+                    continue;
+                }
+                Step::Wait(deadline) => {
+                    self.queued = None;
+                    return deadline;
+                }
+            };
+            self.work.get_or_insert_default().push(work);
         }
     }
 
-    fn wait(&mut self, now: Moment, task: &mut Task<'_>) -> Poll<()> {
+    fn wait(&mut self, now: Moment, deadline: Moment, task: &mut Task<'_>) -> Poll<()> {
         let (shared, live) = (&self.sender.shared, self.sender.live.borrow());
         live.is_stuck.store(self.machine.is_stuck(now), Relaxed);
         let has_said_all = matches!(live.record.status, Status::Terminating(_)) && self.machine.is_settled();
@@ -223,17 +250,14 @@ impl SubscriptionActor {
             // The state stays until the store agrees, since a renewal may be on its way.
             let _ = shared.over.send((live.record.id, has_said_all.then_some(live.record.generation)));
         }
-        let deadline = if self.is_over {
-            now + Duration::from_secs(1)
-        } else {
-            self.machine.deadline(now, &shared.settings.retries)
-        };
+        let deadline = if self.is_over { now + Duration::from_secs(1) } else { deadline };
         if deadline != self.timer_at {
             self.timer_at = deadline;
             self.timer.as_mut().reset(Instant::now() + deadline.since(now).min(LONGEST_SLEEP));
         }
         std::task::ready!(self.timer.as_mut().poll(task));
-        (self.timer_at, self.is_over) = (Moment(0), false);
+        self.timer_at = Moment(0);
+        self.is_over = false;
         Poll::Ready(())
     }
 }
@@ -272,14 +296,14 @@ impl Handler<Mail> for SubscriptionActor {
         match mail {
             Mail::Routed { positions, through, .. } => {
                 self.is_watched = true;
-                self.machine.routed(&positions, through);
+                self.machine.backlog.routed(&positions, through);
             }
-            Mail::Passed { count, through } => {
+            Mail::Passed { count, after, through } => {
                 self.is_watched = true;
-                self.machine.passed(count, through);
+                self.machine.backlog.passed(count, after, through);
             }
             Mail::Update { live, routed } => {
-                self.machine.routed(&[], routed);
+                self.machine.backlog.routed(&[], routed);
                 self.update(live);
             }
             Mail::Snapshot(reply) => drop(reply.send((self.id(), self.snapshot()))),
@@ -290,11 +314,13 @@ impl Handler<Mail> for SubscriptionActor {
                 let _ = reply.send(self.machine.redeliver(&positions, rand::random()));
             }
             Mail::Wake => self.timer_at = Moment(0),
-            Mail::Stop(_stopped) => {
-                (self.guard, self.work) = (None, None);
-                let Report { in_flight, waiting, retrying, .. } = self.machine.report(0);
-                if self.sender.shared.ownership.holds(self.id()) && self.sender.live.borrow().selector.is_some() {
-                    self.sender.shared.metrics.count(Verdict::Dropped, waiting + (in_flight + retrying) as u64);
+            Mail::Stop { routed, reply } => {
+                self.guard = None;
+                self.work = None;
+                self.queued = None;
+                if let Some(reply) = reply {
+                    let subscription = self.sender.live.borrow().record.clone();
+                    let _ = reply.send(Saved { subscription, progress: self.machine.progress(), routed });
                 }
                 context.stop();
             }

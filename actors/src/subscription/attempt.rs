@@ -8,8 +8,8 @@ use std::time::Instant;
 use xxhash_rust::xxh3::xxh3_128_with_seed;
 
 use super::actor::Live;
-use super::step::{Found, Order, Outcome};
-use crate::callback::{Head, Socket, attempt_in_turn};
+use super::step::{Found, Order, Outcome, Search};
+use crate::callback::{Class, Head, Permit};
 use crate::model::cursor::{Cursor, Position};
 use crate::model::error::Chain;
 use crate::model::event::Event;
@@ -30,7 +30,8 @@ pub struct Sender {
 
 pub enum Done {
     Tried { attempt: Attempt, outcome: Outcome, entry: Option<Entry> },
-    Searched(Option<Found>),
+    FoundOldest(Option<Found>),
+    FoundNewest { search: Search, found: Option<Position>, reach: Position },
 }
 
 enum Message {
@@ -52,40 +53,45 @@ impl From<StoreError> for Unsent {
     }
 }
 
-pub async fn search(sender: Rc<Sender>, after: Position, through: Position, limit: usize) -> Done {
+pub async fn find_oldest(sender: Rc<Sender>, Search { after, through }: Search, limit: usize) -> Done {
     let live = sender.live.borrow().clone();
     let Some(selector) = &live.selector else {
-        return Done::Searched(Some(Found { positions: Vec::new(), through, trimmed: None }));
+        return Done::FoundOldest(Some(Found { positions: Vec::new(), through, trimmed: None }));
     };
     let found = sender.shared.reader.candidates(selector, after + 1..=through, store::Order::OldestFirst, limit).await;
     let trimmed = sender.shared.reader.log.watch().borrow().trimmed.min(through);
-    Done::Searched(found.ok().map(|(positions, through)| Found {
+    Done::FoundOldest(found.ok().map(|(positions, through)| Found {
         positions,
         through: through.max(trimmed),
         trimmed: (trimmed > after).then_some(trimmed),
     }))
 }
 
-/// An attempt that comes without a socket waits for one.
-pub async fn send(sender: Rc<Sender>, order: Order, socket: Option<Socket>) -> Done {
-    let socket = match socket {
-        Some(socket) => socket,
-        None => sender.shared.callbacks.sockets.first(order.standing).await,
+pub async fn find_newest(sender: Rc<Sender>, search: Search) -> Done {
+    let live = sender.live.borrow().clone();
+    let range = search.after + 1..=search.through;
+    let page = match &live.selector {
+        Some(selector) => {
+            sender.shared.reader.page(selector, range, store::Order::NewestFirst, 1, usize::MAX).await.ok()
+        }
+        None => None,
     };
-    let (outcome, entry) = match attempt_in_turn(|| sender.send(order)).await {
+    let found = page.as_ref().and_then(|page| page.events.first()).map(|event| event.position);
+    Done::FoundNewest { search, found, reach: page.map_or(search.through, |page| page.through - 1) }
+}
+
+pub async fn send(sender: Rc<Sender>, order: Order, class: Class, _permit: Permit) -> Done {
+    let (outcome, entry) = match sender.send(order, class).await {
         Ok((outcome, entry)) => (outcome, Some(entry)),
         Err(Unsent::Skipped) => (Outcome::Skipped, None),
         Err(Unsent::Postponed) => (Outcome::Postponed, None),
         Err(Unsent::Lost(verdict)) => (Outcome::Lost, Some(sender.entry(order.attempt, verdict, Moment::now()))),
     };
-    if !outcome.is_timeout() {
-        socket.hand_on();
-    }
     Done::Tried { attempt: order.attempt, outcome, entry }
 }
 
 impl Sender {
-    async fn send(&self, order: Order) -> Result<(Outcome, Entry), Unsent> {
+    async fn send(&self, order: Order, class: Class) -> Result<(Outcome, Entry), Unsent> {
         let (Shared { callbacks, settings, ownership, metrics, reader, .. }, attempt) = (&*self.shared, order.attempt);
         let message = self.load(order).await?;
         let (live, now) = (self.live.borrow().clone(), Moment::now());
@@ -101,7 +107,7 @@ impl Sender {
         let (accepted_at, post) = match message {
             Message::Control(text) => (None, head.with_text(text)),
             Message::Event(event, cursor) => {
-                let (accepted_at, room) = (event.accepted_at, |bytes| callbacks.sockets.room(order.standing, bytes));
+                let (accepted_at, room) = (event.accepted_at, |bytes| callbacks.room(class, bytes));
                 let post = head.with_event(event, cursor, &reader.log, room);
                 (Some(accepted_at), post.ok_or(Unsent::Lost(Verdict::TooLarge))?)
             }
@@ -113,7 +119,7 @@ impl Sender {
             return Err(Unsent::Postponed);
         }
 
-        let status = answer.as_ref().map(|answer| answer.status.as_u16()).map_err(|failure| *failure);
+        let status = answer.as_ref().map(|answer| answer.status.as_u16()).map_err(|error| error.failure);
         let failed = |failure, retry_after| (Outcome::Failed { failure, retry_after }, Verdict::Failed);
         let (outcome, verdict) = match answer {
             Ok(answer) => match answer.status.as_u16() {
@@ -121,7 +127,10 @@ impl Sender {
                 410 | 413 => (Outcome::Declined, Verdict::Declined),
                 status => failed(Failure::Status(status), answer.retry_after),
             },
-            Err(failure) => failed(failure, None),
+            Err(error) => {
+                tracing::debug!(subscription = %record.id, error = %Chain(&error), "the callback gave no answer");
+                failed(error.failure, None)
+            }
         };
         if let (Outcome::Delivered, Kind::Event, Some(accepted_at)) = (outcome, attempt.kind, accepted_at) {
             metrics.delivered_after(now.since(accepted_at) + took);

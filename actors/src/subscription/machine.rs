@@ -1,150 +1,253 @@
 //! Decides what one subscription sends, and when. It is handed the time, does no I/O, and holds positions only.
 
-use std::collections::VecDeque;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::backlog::Backlog;
+use super::health::{Circumstances, Health, SILENCE};
 use super::retries::Retries;
-use super::step::{Found, Order, Outcome, Step};
-use crate::callback::Standing;
+use super::step::{Found, Order, Outcome, Search, Step};
 use crate::model::cursor::Position;
-use crate::model::failure::Failure;
 use crate::model::limits::RETRIES;
-use crate::model::progress::{Attempt, Extra, Kind, Progress};
+use crate::model::progress::{Attempt, Extra, Kind, LastError, Progress, Waiting};
 use crate::model::settings::RetryPolicy;
 use crate::model::time::Moment;
 
-/// Positions kept in memory. Beyond them the subscription is behind, and reads from the log.
-const QUEUE: usize = 256;
-/// First tries in flight at once; retries have a window of the same size, so that they hold back no new event.
-const FIRST_WINDOW: u8 = 4;
-/// At 100 ms for each answer, this is 640 deliveries a second.
-const WIDEST_WINDOW: u8 = 64;
-/// A callback is plainly down after this many failures in a row, with this many retries waiting.
-const DOWN_FAILURES: u32 = 10;
-const DOWN_RETRIES: usize = 100;
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
-/// For this long an answer vouches for further attempts beside those in flight.
-const VOUCHES_FOR: Duration = Duration::from_millis(250);
-/// A spare socket that was refused is asked for again after as long as the latest attempt is old, within these bounds.
-const ASK_AGAIN: (Duration, Duration) = (Duration::from_millis(10), Duration::from_secs(5));
 /// The wait after a fault that is not the callback's.
-const REST: Duration = Duration::from_millis(500);
+const BACK_OFF: Duration = Duration::from_millis(500);
+/// A probe's two attempts.
+const PROBES_IN_FLIGHT: usize = 2;
 
 /// The state of delivery, for renewals and operators.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]
 pub struct Report {
     pub watermark: Position,
     pub last_delivery_at: Option<Moment>,
-    pub last_error: Option<Failure>,
-    pub failed_since: Option<Moment>,
-    pub is_paced: bool,
+    pub error: Option<LastError>,
+    pub is_down: bool,
     pub window: u8,
     pub in_flight: usize,
-    pub waiting: u64,
+    pub waiting: Waiting,
     pub retrying: usize,
     /// The retries that are due first.
     pub retries: Vec<Attempt>,
+}
+
+/// Where the next attempt comes from.
+enum Choice {
+    Retry,
+    Oldest,
+    Newest(Position),
 }
 
 #[derive(Debug, Default)]
 pub struct Machine {
     pub lease_end: Moment,
     pub reports_gaps: bool,
-    /// Every matching event up to here is settled, or is accounted for below.
-    seen: Position,
-    queue: VecDeque<Position>,
-    /// Matching events after this position are only in the log; `spilled` is about how many.
-    behind: Option<Position>,
-    spilled: u64,
-    /// Whether a search has met the end of retention since the subscription fell behind.
-    has_met_trim: bool,
-    is_searching: bool,
-    /// Whether the latest `step` was refused a further socket.
-    is_crowded_out: bool,
+    pub backlog: Backlog,
+    health: Health,
     in_flight: Vec<Attempt>,
     retries: Retries,
     lost: Option<(Position, Position)>,
-    window: u8,
-    failures_in_a_row: u32,
-    /// `None` until the first attempt has ended.
-    timed_out: Option<bool>,
-    answered_at: Moment,
-    /// A range, so that a clock that steps back ends the rest and does not lengthen it.
-    resting: std::ops::Range<Moment>,
-    paced_at: Moment,
-    is_retry_turn: bool,
+    /// A range, so that a clock that steps back ends the back-off and does not lengthen it.
+    backing_off: std::ops::Range<Moment>,
+    /// First tries and retries alternate when both are ready.
+    is_retry_next: bool,
+    /// Since when it has wanted or had attempts, of which none has ended.
+    stalled_since: Option<Moment>,
     last_delivery_at: Option<Moment>,
-    last_error: Option<(Failure, Moment)>,
 }
 
 impl Machine {
-    /// Carries on from `progress`, which was stored when routing was at `saved`. Routing is now at `routed`.
-    pub fn resume(start: Position, progress: Option<Progress>, saved: Position, routed: Position) -> Self {
-        let Progress { waiting_from, waiting, retries, lost, failures_in_a_row } = progress.unwrap_or_default();
-        let from = waiting_from.unwrap_or(saved).max(start);
-        let behind = (from < routed).then_some(from);
-        let spilled = behind.map_or(0, |_| waiting);
+    /// Carries on from a checkpoint. Routing is now at `routed`.
+    pub fn resume(progress: Progress, routed: Position, policy: &RetryPolicy) -> Self {
+        let Progress { waiting, retries, lost, streak } = progress;
         let mut machine = Self {
-            seen: routed.max(from),
-            behind,
-            spilled,
+            backlog: Backlog::resume(waiting, routed),
+            health: Health::resume(streak, retries.len(), policy),
             lost,
-            failures_in_a_row,
-            window: FIRST_WINDOW,
             ..Self::default()
         };
         retries.into_iter().for_each(|attempt| machine.retries.push(attempt));
         machine
     }
 
-    /// Takes the positions that matched since the last call. Routing is complete up to `through`.
-    pub fn routed(&mut self, positions: &[Position], through: Position) {
-        for &position in positions.iter().filter(|position| **position > self.seen) {
-            if self.behind.is_none() && self.queue.len() < QUEUE {
-                self.queue.push_back(position);
-            } else {
-                self.behind.get_or_insert(position - 1);
-                self.spilled += 1;
+    pub fn next(&mut self, now: Moment, policy: &RetryPolicy) -> Step {
+        if let Some(count) = self.backlog.close_count(self.flying(true) > 0) {
+            return Step::CountExpired(count);
+        }
+        if now >= self.lease_end {
+            return Step::Wait(Moment::NEVER);
+        }
+        if self.backing_off.contains(&now) {
+            return Step::Wait(self.backing_off.end.min(self.lease_end));
+        }
+        if let Some((search, limit)) = self.backlog.next_search() {
+            return Step::FindOldest(search, limit);
+        }
+        if let Health::Down { probe, .. } = &mut self.health {
+            probe.advance(now, policy.pace);
+            if let Some(search) = probe.next_search(&self.backlog) {
+                return Step::FindNewest(search);
             }
         }
-        self.seen = self.seen.max(through);
-    }
-
-    /// Takes word that about `count` events up to `through` have matched, without their positions.
-    pub fn passed(&mut self, count: u64, through: Position) {
-        if through > self.seen {
-            self.behind.get_or_insert(self.seen);
-            self.spilled += count;
-            self.seen = through;
+        self.report_gap();
+        let has_choice = self.choose(now).is_some();
+        let has_work = has_choice || !self.in_flight.is_empty();
+        self.stalled_since = has_work.then(|| self.stalled_since.unwrap_or(now));
+        if has_choice {
+            Step::Attempt(self.health.class(self.in_flight.is_empty(), now))
+        } else {
+            Step::Wait(self.deadline(now))
         }
     }
 
-    /// Takes the result of a `Search`, and returns how many events were found to have left retention.
-    pub fn searched(&mut self, found: Option<Found>, now: Moment) -> u64 {
-        self.is_searching = false;
-        let Some(Found { positions, through, trimmed }) = found else {
-            self.rest(now, REST);
-            return 0;
+    fn choose(&self, now: Moment) -> Option<Choice> {
+        if let Health::Down { probe, .. } = &self.health {
+            if self.in_flight.len() >= PROBES_IN_FLIGHT {
+                return None;
+            } else if let Some(position) = probe.newest() {
+                return Some(Choice::Newest(position));
+            } else if !probe.wants_oldest {
+                return None;
+            }
+        }
+        let window = usize::from(self.health.window());
+        let has_retry = self.retries.next_start().is_some_and(|start| start <= now) && self.flying(false) < window;
+        let has_fresh = self.backlog.has_next() && self.retries.len() < RETRIES && self.flying(true) < window;
+        // A callback that is down gets its retries first, so that they do not pile up.
+        if has_retry && (self.is_retry_next || !has_fresh || self.health.is_down()) {
+            Some(Choice::Retry)
+        } else {
+            has_fresh.then_some(Choice::Oldest)
+        }
+    }
+
+    fn deadline(&self, now: Moment) -> Moment {
+        let probe = match &self.health {
+            Health::Down { probe, .. } if !self.is_settled() => Some(probe.due_at),
+            _ => None,
         };
-        if let Some(last) = trimmed {
-            self.has_met_trim = true;
-            self.lose(last);
-        }
-        self.spilled = self.spilled.saturating_sub(positions.len() as u64);
-        self.queue.extend(positions);
-        self.behind = (through < self.seen).then_some(through);
-        if self.behind.is_some() {
-            return 0;
-        }
-        // Otherwise what is left of the count is the error of an estimate.
-        let unfound = std::mem::take(&mut self.spilled);
-        if std::mem::take(&mut self.has_met_trim) { unfound } else { 0 }
+        let retry = self.retries.next_start().filter(|start| *start > now);
+        probe.into_iter().chain(retry).fold(self.lease_end, Moment::min)
     }
 
-    pub fn rest(&mut self, now: Moment, duration: Duration) {
-        self.resting = now..now + duration;
+    /// Begins the attempt that `next` has just asked for.
+    pub fn start(&mut self, now: Moment, policy: &RetryPolicy) -> Option<Order> {
+        let choice = self.choose(now)?;
+        let attempt = match choice {
+            Choice::Retry => self.retries.pop()?,
+            Choice::Oldest => Attempt::first(Kind::Event, self.backlog.take_oldest()?),
+            Choice::Newest(position) => {
+                self.backlog.take_for_probe(position);
+                Attempt::first(Kind::Event, position)
+            }
+        };
+        match (&mut self.health, choice) {
+            (Health::Down { probe, .. }, Choice::Newest(_)) => probe.sent_newest(),
+            (Health::Down { probe, .. }, _) => probe.wants_oldest = false,
+            _ => {}
+        }
+        self.in_flight.push(attempt);
+        let stale_before = if attempt.is_fresh() { self.health.stale_before(now, policy) } else { Moment(0) };
+        Some(Order { attempt, watermark: self.watermark(), stale_before })
+    }
+
+    /// Takes the result of `FindOldest`. `None` is a search that failed.
+    pub fn found_oldest(&mut self, found: Option<Found>, now: Moment) {
+        self.backlog.searched(found.as_ref());
+        match found {
+            None => self.back_off(now, BACK_OFF),
+            Some(Found { trimmed: Some(last), .. }) => self.lose(last),
+            Some(_) => {}
+        }
+    }
+
+    /// Takes the result of `FindNewest`, which went down to just after `reach`.
+    pub fn found_newest(&mut self, search: Search, found: Option<Position>, reach: Position) {
+        if let Health::Down { probe, .. } = &mut self.health {
+            probe.searched(search, found, reach);
+        }
+    }
+
+    /// Takes the outcome of an attempt, and says whether the message will be tried again. `jitter` is from 0 to 1.
+    pub fn finish(
+        &mut self,
+        attempt: Attempt,
+        outcome: Outcome,
+        now: Moment,
+        jitter: f64,
+        policy: &RetryPolicy,
+    ) -> bool {
+        let was_window_full = self.flying(attempt.is_fresh()) >= usize::from(self.health.window());
+        let Some(index) = self.in_flight.iter().position(|flying| *flying == attempt) else { return false };
+        self.in_flight.swap_remove(index);
+        self.stalled_since = None;
+        let goes_on = self.settle(attempt, outcome, now, jitter, policy);
+
+        let is_first_try = attempt.is_fresh();
+        let (retries, last_delivery_at) = (self.retries.len(), self.last_delivery_at);
+        let circumstances = Circumstances { now, policy, is_first_try, was_window_full, retries, last_delivery_at };
+        match outcome {
+            Outcome::Delivered => {
+                if self.health.has_long_streak() {
+                    self.retries.bring_forward(|attempt| attempt.extra == Extra::Unused && attempt.due > now);
+                }
+                self.health.delivered(circumstances);
+                self.last_delivery_at = Some(now);
+            }
+            Outcome::Declined => self.health.declined(now),
+            Outcome::Failed { failure, .. } => self.health.failed(failure, circumstances),
+            // The callback heard nothing, so its health is as it was, and a probe is not used up.
+            Outcome::Skipped | Outcome::Lost | Outcome::Postponed => {
+                if let Health::Down { probe, .. } = &mut self.health {
+                    probe.wants_oldest = true;
+                }
+                return goes_on;
+            }
+        }
+        self.is_retry_next = is_first_try;
+        goes_on
+    }
+
+    /// Decides what becomes of the message, and says whether it will be tried again.
+    fn settle(&mut self, attempt: Attempt, outcome: Outcome, now: Moment, jitter: f64, policy: &RetryPolicy) -> bool {
+        let retry = match outcome {
+            Outcome::Delivered | Outcome::Declined => return false,
+            Outcome::Skipped => {
+                self.backlog.mismatched();
+                return false;
+            }
+            Outcome::Lost => None,
+            Outcome::Postponed => {
+                self.back_off(now, BACK_OFF);
+                Some(attempt)
+            }
+            Outcome::Failed { .. } if attempt.is_fresh() && self.backlog.put_back(attempt.position) => return true,
+            Outcome::Failed { retry_after, .. } => {
+                let not_before = now + retry_after.unwrap_or_default().min(LONGEST_RETRY_AFTER);
+                if attempt.extra == Extra::Now {
+                    Some(Attempt { extra: Extra::Used, due: attempt.due.max(not_before), ..attempt })
+                } else {
+                    policy.delays.get(usize::from(attempt.failures)).map(|delay| {
+                        let due = (now + delay.mul_f64(1.0 + jitter / 10.0)).max(not_before);
+                        Attempt { failures: attempt.failures + 1, due, ..attempt }
+                    })
+                }
+            }
+        };
+        match retry {
+            Some(retry) => self.retries.push(retry),
+            None if attempt.kind == Kind::Event => self.lose(attempt.position),
+            None => {}
+        }
+        retry.is_some()
+    }
+
+    pub fn back_off(&mut self, now: Moment, duration: Duration) {
+        self.backing_off = now..now + duration;
     }
 
     /// Returns how many of the events there was room for.
@@ -157,157 +260,46 @@ impl Machine {
 
     /// Gives every waiting retry an extra attempt now, and returns how many there are.
     pub fn retry_now(&mut self) -> usize {
-        self.retries.change_each(|attempt| attempt.extra = Extra::Now);
-        self.paced_at = Moment(0);
+        self.retries.bring_forward(|_| true);
+        if let Health::Down { probe, .. } = &mut self.health {
+            probe.due_at = Moment(0);
+        }
         self.retries.len()
-    }
-
-    /// An attempt beside others starts only if `spare`, told how many those are, has a socket for it at once.
-    pub fn step(
-        &mut self,
-        now: Moment,
-        policy: &RetryPolicy,
-        spare: impl FnOnce(Standing, usize) -> bool,
-    ) -> Option<Step> {
-        self.is_crowded_out = false;
-        // After the clock steps back, this would otherwise lie far ahead.
-        self.paced_at = self.paced_at.min(now);
-        if now >= self.lease_end || self.resting.contains(&now) {
-            return None;
-        }
-        if let Some(after) = self.behind.filter(|_| !self.is_searching && self.queue.len() <= QUEUE / 4) {
-            self.is_searching = true;
-            return Some(Step::Search { after, through: self.seen, limit: QUEUE - self.queue.len() });
-        }
-        self.report_gap();
-        let has_retry = self.may_retry() && self.retries.next_start().is_some_and(|start| start <= now);
-        let has_fresh = self.may_start_fresh();
-        let is_paced = self.is_paced();
-        if !(has_retry || has_fresh) || (is_paced && now < self.paced_at + policy.pace) {
-            return None;
-        }
-        let standing = self.standing(now);
-        self.is_crowded_out = !self.in_flight.is_empty() && !spare(standing, self.in_flight.len());
-        if self.is_crowded_out {
-            return None;
-        }
-        let attempt = if has_retry && (self.is_retry_turn || !has_fresh) {
-            self.retries.pop()?
-        } else {
-            Attempt::first(Kind::Event, self.queue.pop_front()?)
-        };
-        self.paced_at = now;
-        self.in_flight.push(attempt);
-        let stale_before = if is_paced && attempt.is_fresh() { now - policy.span() } else { Moment(0) };
-        Some(Step::Send(Order { attempt, standing, watermark: self.watermark(), stale_before }))
-    }
-
-    /// When `step` has to be asked again if nothing else happens.
-    pub fn deadline(&self, now: Moment, policy: &RetryPolicy) -> Moment {
-        let fresh = self.may_start_fresh().then_some(now);
-        let next = fresh.or(self.retries.next_start().filter(|_| self.may_retry())).unwrap_or(Moment::NEVER);
-        let next =
-            if self.is_crowded_out { now + now.since(self.paced_at).clamp(ASK_AGAIN.0, ASK_AGAIN.1) } else { next };
-        let next = if self.is_paced() { next.max(self.paced_at + policy.pace) } else { next };
-        if now >= self.lease_end {
-            Moment::NEVER
-        } else {
-            self.lease_end.min(if self.resting.contains(&now) { self.resting.end } else { next })
-        }
-    }
-
-    /// Takes the outcome of a `Send`, and says whether the message will be tried again. `jitter` is from 0 to 1.
-    pub fn finish(
-        &mut self,
-        attempt: Attempt,
-        outcome: Outcome,
-        now: Moment,
-        jitter: f64,
-        policy: &RetryPolicy,
-    ) -> bool {
-        let was_full = self.flying(attempt.is_fresh()) >= usize::from(self.window);
-        let Some(index) = self.in_flight.iter().position(|flying| *flying == attempt) else { return false };
-        self.in_flight.swap_remove(index);
-        if matches!(outcome, Outcome::Skipped | Outcome::Lost | Outcome::Postponed) {
-            // The callback heard nothing, so the turn is not used up.
-            self.paced_at = Moment(0);
-        } else {
-            let timed_out = outcome.is_timeout();
-            self.window = if timed_out {
-                1
-            } else {
-                (self.window + u8::from(was_full && outcome == Outcome::Delivered)).min(WIDEST_WINDOW)
-            };
-            (self.timed_out, self.answered_at, self.is_retry_turn) = (Some(timed_out), now, attempt.is_fresh());
-        }
-        match outcome {
-            Outcome::Delivered => self.delivered(now),
-            Outcome::Declined | Outcome::Skipped => {}
-            Outcome::Lost => self.give_up(attempt),
-            Outcome::Postponed => {
-                self.rest(now, REST);
-                self.retries.push(attempt);
-                return true;
-            }
-            Outcome::Failed { failure, retry_after } => {
-                self.failures_in_a_row = self.failures_in_a_row.saturating_add(1);
-                self.last_error = Some((failure, self.last_error.map_or(now, |(_, since)| since)));
-                let not_before = now + retry_after.unwrap_or_default().min(LONGEST_RETRY_AFTER);
-                if attempt.extra == Extra::Now {
-                    self.retries.push(Attempt { extra: Extra::Used, due: attempt.due.max(not_before), ..attempt });
-                    return true;
-                }
-                if let Some(delay) = policy.delays.get(usize::from(attempt.failures)) {
-                    let due = (now + delay.mul_f64(1.0 + jitter / 10.0)).max(not_before);
-                    self.retries.push(Attempt { failures: attempt.failures + 1, due, ..attempt });
-                    return true;
-                }
-                self.give_up(attempt);
-            }
-        }
-        false
     }
 
     /// Everything at or before this position was acknowledged or given up.
     pub fn watermark(&self) -> Position {
         let flying =
             self.in_flight.iter().filter(|attempt| attempt.kind == Kind::Event).map(|attempt| attempt.position);
-        let first_unsettled = flying.chain(self.retries.floor()).chain(self.queue.front().copied()).min();
-        first_unsettled.map_or(self.seen, |position| position - 1).min(self.behind.unwrap_or(self.seen))
+        let tried_through = self.backlog.tried_through().unwrap_or(self.backlog.seen());
+        flying.chain(self.retries.floor()).map(|position| position - 1).fold(tried_through, Position::min)
     }
 
-    /// Whether it has a backlog, and a callback that hangs or is down.
+    /// Whether it has a long backlog and is getting nowhere with it.
     pub fn is_stuck(&self, now: Moment) -> bool {
-        let is_silent = !self.in_flight.is_empty() && now >= self.answered_at.max(self.paced_at) + VOUCHES_FOR;
-        let has_backlog = self.behind.is_some() || self.queue.len() > QUEUE / 4;
-        has_backlog && (is_silent || self.timed_out == Some(true) || self.failures_in_a_row >= DOWN_FAILURES)
+        let is_stalled = self.stalled_since.is_some_and(|since| now >= since + SILENCE);
+        self.backlog.is_long() && (is_stalled || self.health.is_unwell())
     }
 
     pub fn is_settled(&self) -> bool {
-        self.queue.is_empty()
-            && self.behind.is_none()
-            && self.in_flight.is_empty()
-            && self.retries.len() == 0
-            && self.lost.is_none()
+        self.backlog.is_settled() && self.in_flight.is_empty() && self.retries.len() == 0 && self.lost.is_none()
     }
 
     /// What a checkpoint has to store. Also gives back the memory of a subscription that has gone quiet.
     pub fn progress(&mut self) -> Option<Progress> {
-        if self.queue.is_empty() && self.in_flight.is_empty() {
-            (self.queue, self.in_flight) = Default::default();
-        } else if self.failures_in_a_row >= DOWN_FAILURES {
-            self.queue.shrink_to_fit();
+        if self.in_flight.is_empty() || self.health.is_unwell() {
+            self.backlog.shrink_to_fit();
+            self.in_flight.shrink_to_fit();
         }
         if self.is_settled() {
             return None;
         }
         self.retries.find_floor();
         Some(Progress {
-            waiting_from: self.queue.front().map(|position| position - 1).or(self.behind),
-            waiting: self.waiting(),
+            waiting: self.backlog.waiting(),
             retries: self.in_flight.iter().chain(self.retries.iter()).copied().collect(),
             lost: self.lost,
-            failures_in_a_row: self.failures_in_a_row,
+            streak: self.health.streak(),
         })
     }
 
@@ -319,65 +311,19 @@ impl Machine {
         Report {
             watermark: self.watermark(),
             last_delivery_at: self.last_delivery_at,
-            last_error: self.last_error.map(|(failure, _)| failure),
-            failed_since: self.last_error.map(|(_, since)| since),
-            is_paced: self.is_paced(),
-            window: self.window,
+            error: self.health.streak().and_then(|streak| streak.error),
+            is_down: self.health.is_down(),
+            window: self.health.window(),
             in_flight: self.in_flight.len(),
-            waiting: self.waiting(),
+            waiting: self.backlog.waiting(),
             retrying: self.retries.len(),
             retries: first,
         }
     }
 
-    fn waiting(&self) -> u64 {
-        self.queue.len() as u64 + self.spilled
-    }
-
-    fn is_paced(&self) -> bool {
-        self.failures_in_a_row >= DOWN_FAILURES && self.retries.len() + self.flying(false) >= DOWN_RETRIES
-    }
-
+    /// How many first tries are in flight, or how many others.
     fn flying(&self, fresh: bool) -> usize {
         self.in_flight.iter().filter(|attempt| attempt.is_fresh() == fresh).count()
-    }
-
-    fn may_start_fresh(&self) -> bool {
-        !self.queue.is_empty() && self.retries.len() < RETRIES && self.flying(true) < self.room()
-    }
-
-    fn may_retry(&self) -> bool {
-        self.retries.len() > 0 && self.flying(false) < self.room()
-    }
-
-    /// A callback that only fails is tried one at a time, since attempts that wait for their turn take memory.
-    fn room(&self) -> usize {
-        if self.failures_in_a_row >= DOWN_FAILURES { 1 } else { self.window.into() }
-    }
-
-    fn standing(&self, now: Moment) -> Standing {
-        match (self.timed_out, self.in_flight.is_empty()) {
-            (None, true) => Standing::Unknown,
-            (Some(false), is_alone) if is_alone || now < self.answered_at + VOUCHES_FOR => Standing::Proven,
-            _ => Standing::Doubtful,
-        }
-    }
-
-    fn delivered(&mut self, now: Moment) {
-        if self.failures_in_a_row >= DOWN_FAILURES {
-            self.retries.change_each(|attempt| {
-                if attempt.extra == Extra::Unused && attempt.due > now {
-                    attempt.extra = Extra::Now;
-                }
-            });
-        }
-        (self.failures_in_a_row, self.last_error, self.last_delivery_at) = (0, None, Some(now));
-    }
-
-    fn give_up(&mut self, attempt: Attempt) {
-        if attempt.kind == Kind::Event {
-            self.lose(attempt.position);
-        }
     }
 
     fn lose(&mut self, position: Position) {
@@ -398,7 +344,3 @@ impl Machine {
         }
     }
 }
-
-#[cfg(test)]
-#[path = "machine_tests.rs"]
-mod tests;

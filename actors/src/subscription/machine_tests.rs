@@ -1,9 +1,20 @@
 //! The state machine on a simulated clock.
 
-use super::*;
+use std::time::Duration;
+
+use super::machine::Machine;
+use super::step::{Found, Order, Outcome, Search, Step};
+use crate::callback::Class;
+use crate::model::count::Count;
+use crate::model::cursor::Position;
+use crate::model::failure::Failure;
+use crate::model::progress::{Attempt, Kind, Progress, Waiting};
+use crate::model::settings::RetryPolicy;
+use crate::model::time::Moment;
 
 const SECOND: Duration = Duration::from_secs(1);
 const FAILED: Outcome = Outcome::Failed { failure: Failure::Status(500), retry_after: None };
+const AWAY: Outcome = Outcome::Failed { failure: Failure::Status(503), retry_after: None };
 
 struct Bench {
     machine: Machine,
@@ -12,71 +23,121 @@ struct Bench {
     head: Position,
     jitter: f64,
     sockets: usize,
-    expired: u64,
+    /// How long each answer takes in `run`.
+    latency: Duration,
+    flying: Vec<Order>,
+    classes: Vec<Class>,
+    deadline: Moment,
+    trimmed: Position,
+    expired: Count,
 }
 
 impl Bench {
     fn new() -> Self {
         let delays = [5, 30, 120, 600, 2400, 3600, 7200, 14400].map(Duration::from_secs).into();
-        let machine = Machine { lease_end: Moment::NEVER, reports_gaps: true, ..Machine::resume(0, None, 0, 0) };
-        Self {
-            machine,
+        let mut bench = Self {
+            machine: Machine::default(),
             policy: RetryPolicy { delays, pace: 10 * SECOND },
             now: Moment(1_000_000_000),
             head: 0,
             jitter: 0.0,
             sockets: usize::MAX,
-            expired: 0,
-        }
+            latency: Duration::ZERO,
+            flying: Vec::new(),
+            classes: Vec::new(),
+            deadline: Moment::NEVER,
+            trimmed: 0,
+            expired: Count::exact(0),
+        };
+        bench.restart();
+        bench
+    }
+
+    fn restart(&mut self) {
+        let stored = serde_json::to_string(&self.machine.progress()).unwrap();
+        let progress = Progress::resume(serde_json::from_str(&stored).unwrap(), 0, self.head);
+        self.machine = Machine::resume(progress, self.head, &self.policy);
+        self.machine.lease_end = Moment::NEVER;
+        self.machine.reports_gaps = true;
     }
 
     fn publish(&mut self, count: u64) {
         let positions: Vec<_> = (self.head + 1..=self.head + count).collect();
         self.head += count;
-        self.machine.routed(&positions, self.head);
+        self.machine.backlog.routed(&positions, self.head);
     }
 
     /// The attempts that start now.
     fn start(&mut self) -> Vec<Order> {
         let mut orders = Vec::new();
-        while let Some(step) = self.machine.step(self.now, &self.policy, |_, held| held < self.sockets) {
-            match step {
-                Step::Send(order) => orders.push(order),
-                Step::Search { after, through, limit } => {
-                    let through = through.min(after + limit as u64);
-                    self.expired += self.machine.searched(
-                        Some(Found { positions: (after + 1..=through).collect(), through, trimmed: None }),
-                        self.now,
-                    );
+        self.classes.clear();
+        self.deadline = loop {
+            match self.machine.next(self.now, &self.policy) {
+                Step::Attempt(_) if self.flying.len() >= self.sockets => break Moment::NEVER,
+                Step::Attempt(class) => {
+                    orders.push(self.machine.start(self.now, &self.policy).unwrap());
+                    self.flying.extend(orders.last());
+                    self.classes.push(class);
                 }
+                Step::FindOldest(Search { after, through }, limit) => {
+                    let first = after.max(self.trimmed);
+                    let through = through.min(first + limit as u64);
+                    let trimmed = (self.trimmed > after).then_some(self.trimmed);
+                    let found = Found { positions: (first + 1..=through).collect(), through, trimmed };
+                    self.machine.found_oldest(Some(found), self.now);
+                }
+                Step::FindNewest(search) => self.machine.found_newest(search, Some(search.through), search.through - 1),
+                Step::CountExpired(count) => self.expired = self.expired + count,
+                Step::Wait(deadline) => break deadline,
             }
-        }
+        };
         orders
     }
 
     fn finish(&mut self, order: Order, outcome: Outcome) -> bool {
+        self.flying.retain(|flying| *flying != order);
         self.machine.finish(order.attempt, outcome, self.now, self.jitter, &self.policy)
     }
 
-    /// Lets time pass with a callback that answers at once, and returns the second of each attempt.
+    /// Lets time pass, and returns the second of each attempt.
     fn run(&mut self, duration: Duration, answer: impl Fn(Order) -> Outcome) -> Vec<(u64, Attempt)> {
         let (began, mut sent) = (self.now, Vec::new());
-        loop {
-            let orders = self.start();
-            for order in &orders {
-                sent.push((self.now.since(began).as_secs(), order.attempt));
-                self.finish(*order, answer(*order));
+        while self.now <= began + duration {
+            self.start();
+            if self.flying.is_empty() {
+                assert!(self.deadline > self.now, "the actor would spin");
+                self.now = self.deadline.min(began + duration);
+                if self.deadline > self.now {
+                    break;
+                }
+                continue;
             }
-            if orders.is_empty() {
-                let deadline = self.machine.deadline(self.now, &self.policy);
-                assert!(deadline > self.now, "the actor would spin");
-                self.now = deadline.min(began + duration);
-                if deadline > self.now {
-                    return sent;
+            let second = self.now.since(began).as_secs();
+            self.now = self.now + self.latency;
+            for order in self.flying.clone() {
+                sent.push((second, order.attempt));
+                self.finish(order, answer(order));
+                if !self.latency.is_zero() {
+                    self.start();
                 }
             }
         }
+        sent
     }
+
+    fn waiting(&self) -> Count {
+        self.machine.report(0).waiting.deliverable()
+    }
+}
+
+/// A callback that takes the events in `good`, and refuses all others for their payload.
+fn only(good: std::ops::RangeInclusive<Position>) -> impl Fn(Order) -> Outcome {
+    move |order| if good.contains(&order.attempt.position) { Outcome::Delivered } else { FAILED }
+}
+
+/// The seconds in which the events in `range` were sent.
+fn seconds_of(sent: &[(u64, Attempt)], range: std::ops::RangeInclusive<Position>) -> Vec<u64> {
+    events(sent).into_iter().filter(|(_, position)| range.contains(position)).map(|(second, _)| second).collect()
 }
 
 fn events(sent: &[(u64, Attempt)]) -> Vec<(u64, Position)> {
@@ -153,45 +214,42 @@ fn a_retry_that_hangs_leaves_room_for_new_events() {
     bench.now = bench.now + 5 * SECOND;
     assert_eq!(bench.start().len(), 1);
     bench.publish(2);
-    assert_eq!(
-        bench.start().iter().map(|order| (order.attempt.position, order.standing)).collect::<Vec<_>>(),
-        [(2, Standing::Doubtful)]
-    );
+    assert_eq!(bench.start().iter().map(|order| order.attempt.position).collect::<Vec<_>>(), [2]);
+    assert_eq!(bench.classes, [Class::Silent]);
 }
 
 #[test]
-fn without_a_spare_socket_events_follow_one_another_at_the_standing_of_that_time() {
+fn with_one_socket_events_follow_one_another_in_the_class_of_that_time() {
     let mut bench = Bench { sockets: 1, ..Bench::new() };
     bench.publish(3);
-    for expected in [(1, Standing::Unknown), (2, Standing::Proven), (3, Standing::Proven)] {
+    for expected in [(1, Class::Untried), (2, Class::Healthy), (3, Class::Healthy)] {
         let [order] = bench.start()[..] else { panic!("one attempt at a time") };
-        assert_eq!((order.attempt.position, order.standing), expected);
+        assert_eq!((order.attempt.position, bench.classes[0]), expected);
         bench.finish(order, Outcome::Delivered);
     }
 }
 
 #[test]
-fn an_event_that_finds_no_spare_socket_asks_again_at_doubling_waits() {
-    let mut bench = Bench { sockets: 1, ..Bench::new() };
-    bench.publish(2);
-    let began = bench.now;
-    assert_eq!(bench.start().len(), 1);
-    for millis in [10, 20, 40, 80] {
-        bench.now = bench.machine.deadline(bench.now, &bench.policy);
-        assert_eq!((bench.now.since(began).as_millis(), bench.start().len()), (millis, 0));
-    }
-    bench.sockets = 2;
-    assert_eq!(bench.start().len(), 1);
-}
-
-#[test]
 fn only_a_fresh_answer_vouches_for_a_further_attempt() {
-    for (pause, expected) in [(SECOND / 10, Standing::Proven), (SECOND, Standing::Doubtful)] {
+    for (pause, expected) in [(SECOND / 10, Class::Busy), (SECOND, Class::Silent)] {
         let mut bench = Bench::new();
         bench.publish(1);
         bench.run(pause, |_| Outcome::Delivered);
         bench.publish(2);
-        assert_eq!(bench.start().iter().map(|order| order.standing).collect::<Vec<_>>(), [Standing::Proven, expected]);
+        bench.start();
+        assert_eq!(bench.classes, [Class::Healthy, expected]);
+    }
+}
+
+#[test]
+fn a_few_failures_leave_a_callback_among_the_healthy_and_ten_do_not() {
+    for (failures, expected) in [(9, Class::Healthy), (10, Class::Failing)] {
+        let mut bench = Bench::new();
+        bench.publish(failures);
+        bench.run(SECOND, |_| FAILED);
+        bench.publish(1);
+        bench.start();
+        assert_eq!(bench.classes, [expected]);
     }
 }
 
@@ -208,16 +266,29 @@ fn a_burst_makes_a_subscription_stuck_only_while_its_callback_is_silent() {
 }
 
 #[test]
-fn events_that_were_only_counted_all_arrive_and_a_wrong_count_is_no_loss() {
-    for count in [0, 500, 900] {
+fn events_that_were_only_counted_all_arrive_and_a_low_count_is_no_loss() {
+    for count in [Count::at_least(0), Count::at_least(300), Count::exact(500)] {
         let mut bench = Bench::new();
         bench.publish(1);
-        bench.machine.passed(count, 501);
-        assert_eq!(bench.machine.watermark(), 0);
+        bench.machine.backlog.passed(count, 1, 501);
+        assert_eq!((bench.machine.watermark(), bench.waiting()), (0, count + Count::exact(1)));
         let sent = events(&bench.run(SECOND, |_| Outcome::Delivered));
         assert_eq!(sent, (1..=501).map(|position| (0, position)).collect::<Vec<_>>());
-        assert_eq!((bench.expired, bench.machine.report(0).waiting), (0, 0));
+        assert_eq!([bench.expired, bench.waiting()], [Count::exact(0); 2]);
     }
+}
+
+#[test]
+fn events_that_leave_retention_are_counted_also_through_a_restart() {
+    let mut bench = Bench::new();
+    bench.publish(1000);
+    bench.restart();
+    bench.trimmed = 600;
+    bench.run(SECOND, |_| AWAY);
+    assert_eq!(bench.waiting(), Count::at_least(0));
+    bench.restart();
+    let sent = events(&bench.run(SECOND, |_| Outcome::Delivered));
+    assert_eq!((sent.len(), bench.expired), (400, Count::exact(600)));
 }
 
 #[test]
@@ -238,31 +309,87 @@ fn the_window_grows_with_use_and_falls_to_one_on_a_timeout() {
 }
 
 #[test]
-fn a_callback_that_is_down_is_paced_until_one_success() {
+fn a_callback_that_is_down_gets_its_newest_and_an_old_event_in_each_pace_until_one_success() {
     let mut bench = Bench::new();
     bench.publish(5000);
-    let sent = events(&bench.run(45 * SECOND, |_| FAILED));
-    assert_eq!(sent[100..], [(10, 1), (20, 101), (30, 2), (40, 102)]);
+    let sent = events(&bench.run(25 * SECOND, |_| AWAY));
+    assert_eq!(sent[100..], [(10, 5000), (10, 1), (20, 4999), (20, 2)]);
+    bench.publish(1);
+    assert_eq!(events(&bench.run(10 * SECOND, |_| AWAY)), [(5, 5001), (5, 3)]);
+    assert_eq!((bench.machine.report(0).retrying, bench.waiting()), (100, Count::exact(4901)));
 
     let sent = events(&bench.run(6 * SECOND, |_| Outcome::Delivered));
-    assert_eq!((sent.len(), sent[0].0, sent[4999].0), (5000, 5, 5));
-    assert_eq!(bench.machine.watermark(), 5000);
+    assert_eq!((sent.len(), sent[0].0, sent[5000].0), (5001, 5, 5));
+    assert_eq!(bench.machine.watermark(), 5001);
 }
 
 #[test]
-fn only_events_that_wait_for_a_callback_that_is_down_go_stale() {
+fn an_event_that_a_probe_delivered_is_not_sent_again_after_a_restart() {
     let mut bench = Bench::new();
-    bench.publish(200);
-    bench.run(15 * SECOND, |order| {
-        assert_eq!(order.stale_before, Moment(0));
-        FAILED
-    });
-    bench.now = bench.now + 5 * SECOND;
-    for position in 101..=200 {
-        let [order] = bench.start()[..] else { panic!("one attempt at a time") };
-        assert_eq!((order.attempt.position, order.stale_before), (position, bench.now - 28355 * SECOND));
-        bench.finish(order, Outcome::Lost);
+    bench.publish(5000);
+    bench.run(SECOND, |_| AWAY);
+    bench.now = bench.now + 10 * SECOND;
+    for order in bench.start() {
+        bench.finish(order, Outcome::Delivered);
     }
+    bench.restart();
+    assert_eq!(bench.waiting(), Count::exact(4899));
+    assert_eq!(seconds_of(&bench.run(SECOND, |_| Outcome::Delivered), 4999..=5000), [0]);
+    assert!(bench.machine.is_settled());
+}
+
+#[test]
+fn refused_payloads_hold_up_no_later_event() {
+    for (refused, latency, latest) in [(200, 0, 0), (2000, 0, 0), (2000, 100, 3), (2000, 1000, 12)] {
+        let mut bench = Bench { latency: Duration::from_millis(latency), ..Bench::new() };
+        bench.publish(refused + 1);
+        let good = refused + 1..=refused + 1;
+        assert_eq!(seconds_of(&bench.run(100 * SECOND, only(good.clone())), good), [latest], "{refused}, {latency} ms");
+    }
+}
+
+#[test]
+fn retries_of_refused_payloads_do_not_make_a_callback_down() {
+    let mut bench = Bench::new();
+    bench.publish(2000);
+    bench.run(1000 * SECOND, |_| FAILED);
+    assert!(!bench.machine.report(0).is_down);
+    bench.publish(10);
+    assert_eq!(seconds_of(&bench.run(SECOND, only(2001..=2010)), 2001..=2010), [0; 10]);
+}
+
+#[test]
+fn a_callback_that_seems_down_for_its_refusals_gets_the_next_good_events_within_a_pace() {
+    let mut bench = Bench::new();
+    for _ in 0..30 {
+        bench.publish(200);
+        bench.run(SECOND, |_| FAILED);
+    }
+    assert!(bench.machine.report(0).is_down);
+    bench.publish(10);
+    let seconds = seconds_of(&bench.run(10 * SECOND, only(6001..=6010)), 6001..=6010);
+    assert_eq!(seconds.len(), 10);
+}
+
+#[test]
+fn events_go_stale_only_once_the_callback_was_seen_to_be_down_for_as_long_as_retries_take() {
+    let mut bench = Bench::new();
+    let never_stale = |order: Order| {
+        assert_eq!(order.stale_before, Moment(0));
+        AWAY
+    };
+    bench.publish(5000);
+    bench.run(14_000 * SECOND, never_stale);
+    // The time in which the router is stopped does not count.
+    bench.restart();
+    bench.now = bench.now + 100_000 * SECOND;
+    bench.run(14_355 * SECOND, never_stale);
+    bench.run(10 * SECOND, |_| AWAY);
+
+    let stale = |order: Order| if order.stale_before > Moment(0) { Outcome::Lost } else { AWAY };
+    assert!(bench.waiting().value > 3000);
+    bench.run(20 * SECOND, stale);
+    assert_eq!(bench.waiting(), Count::exact(0));
 }
 
 #[test]
@@ -292,7 +419,7 @@ fn retries_keep_their_count_and_time_through_a_restart() {
     let mut bench = Bench::new();
     bench.publish(1);
     bench.run(10 * SECOND, |_| FAILED);
-    bench.machine = Machine { lease_end: Moment::NEVER, ..Machine::resume(0, bench.machine.progress(), 1, 1) };
+    bench.restart();
     let sent = events(&bench.run(100_000 * SECOND, |_| FAILED));
     assert_eq!((sent.len(), sent[0].0), (7, 25));
 }
@@ -306,22 +433,17 @@ fn a_clock_step_causes_only_what_the_new_time_implies() {
     assert_eq!(events(&bench.run(40 * SECOND, |_| FAILED)), [(0, 1), (30, 1)]);
 
     bench.publish(200);
-    bench.run(SECOND, |_| FAILED);
-    bench.machine.rest(bench.now, SECOND);
+    bench.run(SECOND, |_| AWAY);
+    bench.machine.back_off(bench.now, SECOND);
     bench.now = Moment(0);
-    assert_eq!(
-        events(&bench.run(25 * SECOND, |_| FAILED)).iter().map(|(second, _)| *second).collect::<Vec<_>>(),
-        [10, 20]
-    );
+    assert_eq!(seconds_of(&bench.run(25 * SECOND, |_| AWAY), 0..=bench.head), [10, 10, 20, 20]);
 }
 
 #[test]
 fn a_million_waiting_events_are_a_position_and_a_count() {
     let mut bench = Bench::new();
     bench.publish(1_000_000);
-    assert!(bench.machine.queue.capacity() <= QUEUE);
-    assert_eq!(
-        bench.machine.progress(),
-        Some(Progress { waiting_from: Some(0), waiting: 1_000_000, ..Progress::default() })
-    );
+    let waiting = Waiting { after: Some(0), through: 1_000_000, count: Count::exact(1_000_000), ..Waiting::default() };
+    assert_eq!(bench.machine.progress(), Some(Progress { waiting, ..Progress::default() }));
+    assert!(format!("{:?}", bench.machine).len() < 4000, "it holds few positions");
 }

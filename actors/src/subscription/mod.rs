@@ -2,7 +2,12 @@
 
 mod actor;
 mod attempt;
+mod backlog;
+mod health;
 mod machine;
+#[cfg(test)]
+mod machine_tests;
+mod probe;
 mod retries;
 #[cfg(test)]
 mod simulation;

@@ -4,7 +4,7 @@ use std::cmp::Reverse;
 use std::collections::BinaryHeap;
 
 use crate::model::cursor::Position;
-use crate::model::progress::{Attempt, Kind};
+use crate::model::progress::{Attempt, Extra, Kind};
 use crate::model::time::Moment;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -74,9 +74,14 @@ impl Retries {
         self.floor = self.iter().filter(|attempt| attempt.kind == Kind::Event).map(|attempt| attempt.position).min();
     }
 
-    pub fn change_each(&mut self, change: impl Fn(&mut Attempt)) {
+    /// Gives the chosen ones an extra attempt now.
+    pub fn bring_forward(&mut self, is_chosen: impl Fn(&Attempt) -> bool) {
         let mut entries = std::mem::take(&mut self.heap).into_vec();
-        entries.iter_mut().for_each(|entry| change(&mut entry.0.0));
+        for Reverse(ByStart(attempt)) in &mut entries {
+            if is_chosen(attempt) {
+                attempt.extra = Extra::Now;
+            }
+        }
         self.heap = entries.into();
     }
 }

@@ -2,28 +2,38 @@
 
 use std::time::Duration;
 
-use crate::callback::Standing;
+use crate::callback::Class;
+use crate::model::count::Count;
 use crate::model::cursor::Position;
 use crate::model::failure::Failure;
 use crate::model::progress::Attempt;
 use crate::model::time::Moment;
 
-/// What the machine wants done.
+/// What the machine wants done next.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Step {
-    Send(Order),
-    /// Find up to `limit` positions after `after` that may match.
-    Search {
-        after: Position,
-        through: Position,
-        limit: usize,
-    },
+    /// Get an attempt of this class admitted, and then `start` it.
+    Attempt(Class),
+    /// Find up to so many of the oldest events that may match.
+    FindOldest(Search, usize),
+    /// Find the newest event that matches.
+    FindNewest(Search),
+    /// Count events that left retention before their turn.
+    CountExpired(Count),
+    /// Ask again at this time, or when anything else has happened.
+    Wait(Moment),
+}
+
+/// The stretch of the log to search.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Search {
+    pub after: Position,
+    pub through: Position,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub struct Order {
     pub attempt: Attempt,
-    pub standing: Standing,
     pub watermark: Position,
     /// The event is given up if it was accepted before this.
     pub stale_before: Moment,
@@ -46,12 +56,7 @@ pub enum Outcome {
     Postponed,
 }
 
-impl Outcome {
-    pub fn is_timeout(self) -> bool {
-        matches!(self, Self::Failed { failure: Failure::Timeout, .. })
-    }
-}
-
+/// The result of `FindOldest`.
 #[derive(Debug)]
 pub struct Found {
     pub positions: Vec<Position>,

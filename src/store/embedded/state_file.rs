@@ -14,7 +14,7 @@ use rookery_actors::store::Document;
 use super::tables::Tables;
 use crate::files::sync_folder;
 use crate::secrets::Sealer;
-use crate::store::{FORMAT, codec, require_format};
+use crate::store::{FORMAT, codec, require_format, upgrade};
 
 const SUBSCRIPTION: &[u8] = b"s";
 const PROGRESS: &[u8] = b"p";
@@ -62,8 +62,12 @@ impl StateFile {
         let db = sled::Config::new().path(dir).cache_capacity(CACHE).segment_size(SEGMENT_BYTES).open()?;
         let opened = Self { db, file: File::open(dir.join("db"))?, sealer: sealer.clone() };
         if let Some(format) = opened.db.get(FORMAT_KEY)? {
-            require_format("state store", postcard::from_bytes(&format)?)?;
+            let format = postcard::from_bytes(&format)?;
+            require_format("state store", format)?;
             sealer.require_same(&opened.db.get(CHECK_KEY)?.unwrap_or_default())?;
+            if format == 1 {
+                opened.upgrade().context("cannot bring the state store up to date")?;
+            }
         } else {
             let mut batch = sled::Batch::default();
             batch.insert(FORMAT_KEY, postcard::to_stdvec(&FORMAT)?);
@@ -76,6 +80,17 @@ impl StateFile {
         }
         sync_folder(dir)?;
         Ok(opened)
+    }
+
+    /// One atomic write, so that a crash leaves either format.
+    fn upgrade(&self) -> Result<()> {
+        let mut changes = Changes::default();
+        for (id, bytes) in self.progress_bytes(None)? {
+            changes.set_progress(id, Some(&upgrade::progress_of_format_1(&bytes)?));
+        }
+        let mut batch = self.batch(&changes)?;
+        batch.insert(FORMAT_KEY, postcard::to_stdvec(&FORMAT)?);
+        self.commit(batch)
     }
 
     pub fn load(&self) -> Result<Tables> {
@@ -96,15 +111,23 @@ impl StateFile {
 
     /// The stored progress of one subscription, or of all.
     pub fn progress(&self, id: Option<SubscriptionId>) -> Result<HashMap<SubscriptionId, Progress>> {
+        self.progress_bytes(id)?.into_iter().map(|(id, bytes)| Ok((id, postcard::from_bytes(&bytes)?))).collect()
+    }
+
+    fn progress_bytes(&self, id: Option<SubscriptionId>) -> Result<HashMap<SubscriptionId, Vec<u8>>> {
         let mut joined = HashMap::<_, Vec<u8>>::new();
         for row in self.db.scan_prefix([PROGRESS, id.as_ref().map_or(&[], |id| &id.0)].concat()) {
             let (key, chunk) = row?;
             joined.entry(id_in(&key)?).or_default().extend_from_slice(&chunk);
         }
-        joined.into_iter().map(|(id, bytes)| Ok((id, postcard::from_bytes(&bytes)?))).collect()
+        Ok(joined)
     }
 
     pub fn write(&self, changes: &Changes) -> Result<()> {
+        self.commit(self.batch(changes)?)
+    }
+
+    fn batch(&self, changes: &Changes) -> Result<sled::Batch> {
         let mut batch = sled::Batch::default();
         let mut set = |key: Vec<u8>, value: Option<Vec<u8>>| match value {
             Some(value) => batch.insert(key, value),
@@ -135,7 +158,7 @@ impl StateFile {
         if let Some(routed) = changes.routed {
             set(ROUTED_KEY.into(), Some(postcard::to_stdvec(&routed)?));
         }
-        self.commit(batch)
+        Ok(batch)
     }
 
     fn commit(&self, batch: sled::Batch) -> Result<()> {

@@ -11,6 +11,7 @@ use sha2::{Digest, Sha256};
 
 use super::bigint;
 use super::database::Database;
+use crate::store::FORMAT;
 
 /// With a second for the others to notice, a dead node's partitions run elsewhere after 11 s.
 pub const LEASE: Duration = Duration::from_secs(10);
@@ -84,11 +85,12 @@ impl Leases {
             earlier AS (
                 DELETE FROM nodes WHERE address = (SELECT address FROM own) AND is_steady()
                 AND NOT EXISTS (SELECT FROM pg_stat_activity WHERE application_name = 'rookery-' || id)
-            ) INSERT INTO nodes (id, address, expires, catalog_hash, vocabulary)
-            SELECT $1, address, now() + make_interval(secs => $3), $4, $5 FROM own
+            ) INSERT INTO nodes (id, address, expires, catalog_hash, vocabulary, format_version)
+            SELECT $1, address, now() + make_interval(secs => $3), $4, $5, $6 FROM own
             ON CONFLICT DO NOTHING RETURNING pg_notify('rookery_nodes', '')";
         let vocabulary: Vec<_> = catalog.vocabulary.iter().collect();
-        let params: super::database::Params = &[&self.node, &listen, &LEASE.as_secs_f64(), &catalog.hash, &vocabulary];
+        let params: super::database::Params =
+            &[&self.node, &listen, &LEASE.as_secs_f64(), &catalog.hash, &vocabulary, &bigint(FORMAT)];
         self.database.query(sql, params).await.map(drop)
     }
 
@@ -119,7 +121,7 @@ impl Leases {
         let remove = "DELETE FROM nodes WHERE expires < now() AND id <> $1 AND is_steady()
                       RETURNING address, pg_notify('rookery_nodes', '')";
         let sweep = "WITH unread AS (DELETE FROM mail WHERE recipient NOT IN (SELECT id FROM nodes))
-                     DELETE FROM turns WHERE full_at < (extract(epoch FROM now()) - 60) * 1000000";
+                     DELETE FROM rate_limits WHERE full_at < (extract(epoch FROM now()) - 60) * 1000000";
         self.database.query(end, &[&self.node]).await?;
         let removed = self.database.query(remove, &[&self.node]).await?;
         self.database.query(sweep, &[]).await?;

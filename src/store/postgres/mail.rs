@@ -57,7 +57,9 @@ impl Mailbox {
                         });
                     }
                     Ok(Message::Answer { ticket, reply }) => {
-                        self.awaited.lock().remove(&ticket).map(|asker| asker.send(reply));
+                        if let Some(asker) = self.awaited.lock().remove(&ticket) {
+                            let _ = asker.send(reply);
+                        }
                     }
                     Err(error) => tracing::warn!(%error, "another node sent a command that this release cannot read"),
                 }
@@ -102,7 +104,7 @@ impl Peers for Mailbox {
         let sql = "SELECT node, vocabulary <@ $2 AND NOT vocabulary @> $2 FROM partitions JOIN nodes ON id = node
                    WHERE number = $1";
         let own: Vec<_> = self.catalog.get().map(|catalog| vocabulary(&catalog.borrow()).collect()).unwrap_or_default();
-        let (is_refresh, began) = (matches!(command, Command::Refresh(_)), Instant::now());
+        let (is_refresh, began) = (matches!(command, Command::Refresh(..)), Instant::now());
         loop {
             match self.database.query(sql, &[&(id.partition() as i16), &own]).await?.pop() {
                 Some(owner) if is_refresh && owner.get(1) => {}
@@ -111,7 +113,7 @@ impl Peers for Mailbox {
                     Some(reply) => return Ok(reply),
                 },
                 // Whoever takes the partition reads the store afresh.
-                None if is_refresh => return Ok(Reply::Nothing),
+                None if is_refresh => return Ok(Reply::NotHere),
                 None => {}
             }
             require_time_left(began)?;

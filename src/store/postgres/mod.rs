@@ -14,9 +14,10 @@ mod tests;
 
 use std::sync::Arc;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use rookery_actors::model::cursor::Epochs;
 use rookery_actors::model::subscription::Partitions;
+use tokio_postgres::Transaction;
 
 pub use self::cluster::Node;
 use self::database::{Address, Database};
@@ -26,12 +27,12 @@ use self::mail::Mailbox;
 pub use self::migrate::migrate;
 use self::signals::Signals;
 use self::state::PostgresState;
-use super::{FORMAT, require_format};
+use super::{FORMAT, require_format, upgrade};
 use crate::config::Storage;
 use crate::secrets::Sealer;
 
 /// The script at index N takes the schema from format version N to the next.
-const MIGRATIONS: [&str; FORMAT as usize] = [include_str!("migrations/1.sql")];
+const MIGRATIONS: [&str; FORMAT as usize] = [include_str!("migrations/1.sql"), include_str!("migrations/2.sql")];
 /// For reads and state. The log's appender, the lease and the notifications each have one more.
 const CONNECTIONS: usize = 12;
 
@@ -85,8 +86,22 @@ async fn prepare(address: &Address, sealer: &Sealer) -> Result<()> {
         let schema = "DO $$ BEGIN IF to_regnamespace('rookery') IS NULL THEN CREATE SCHEMA rookery; END IF; END $$";
         setup.batch_execute(schema).await.context("cannot create the schema `rookery`")?;
     }
+    if (1..FORMAT).contains(&found) {
+        setup.batch_execute("LOCK nodes").await?;
+        let running = setup.query("SELECT address FROM nodes WHERE expires > now()", &[]).await?;
+        let running: Vec<&str> = running.iter().map(|node| node.get(0)).collect();
+        ensure!(
+            running.is_empty(),
+            "the database has format version {found} and is in use by nodes of that release ({}); stop them all, and \
+             then start this one. A node that was killed counts as running for 10 s",
+            running.join(", ")
+        );
+    }
     for script in MIGRATIONS.iter().skip(found as usize) {
         setup.batch_execute(script).await.context("cannot bring the database's schema up to date")?;
+    }
+    if found == 1 {
+        upgrade_progress(&setup).await.context("cannot bring the database's subscriptions up to date")?;
     }
     require_format("database", found.max(FORMAT))?;
     if found == 0 {
@@ -101,6 +116,16 @@ async fn prepare(address: &Address, sealer: &Sealer) -> Result<()> {
     }
     setup.execute("UPDATE store SET format_version = $1 WHERE format_version < $1", &[&(FORMAT as i64)]).await?;
     Ok(setup.commit().await?)
+}
+
+async fn upgrade_progress(setup: &Transaction<'_>) -> Result<()> {
+    let rows = setup.query("SELECT id, progress FROM subscriptions WHERE progress IS NOT NULL", &[]).await?;
+    let ids: Vec<&[u8]> = rows.iter().map(|row| row.get(0)).collect();
+    let upgraded = rows.iter().map(|row| Ok(postcard::to_stdvec(&upgrade::progress_of_format_1(row.get(1))?)?));
+    let update = "UPDATE subscriptions SET progress = upgraded.progress
+                  FROM unnest($1::bytea[], $2::bytea[]) AS upgraded (id, progress) WHERE subscriptions.id = upgraded.id";
+    setup.execute(update, &[&ids, &upgraded.collect::<Result<Vec<_>>>()?]).await?;
+    Ok(())
 }
 
 /// A count or position as a `bigint`. "No limit" stays the largest number.

@@ -223,13 +223,13 @@ impl StateStore for PostgresState {
     }
 
     async fn take_token(&self, key: &str, per_minute: u64, now: Moment) -> StoreResult<Result<(), Duration>> {
-        let take =
-            "INSERT INTO turns VALUES ($1, $3) ON CONFLICT (id) DO UPDATE SET full_at = $3 WHERE turns.full_at = $2
+        let take = "INSERT INTO rate_limits VALUES ($1, $3)
+             ON CONFLICT (id) DO UPDATE SET full_at = $3 WHERE rate_limits.full_at = $2
                     RETURNING 1";
         let key = key.as_bytes();
         loop {
             let full_at: i64 =
-                self.database.value("SELECT full_at FROM turns WHERE id = $1", &[&key]).await?.unwrap_or(0);
+                self.database.value("SELECT full_at FROM rate_limits WHERE id = $1", &[&key]).await?.unwrap_or(0);
             match rate_limit::take(full_at as u64, per_minute, now) {
                 Ok(next) if self.database.query(take, &[&key, &full_at, &bigint(next)]).await?.is_empty() => {}
                 outcome => return Ok(outcome.map(drop)),

@@ -94,5 +94,12 @@ async fn a_newer_format_is_refused() {
     let server = Server::start(&[]);
     open(&server).await.unwrap();
     server.sql("postgres", "UPDATE rookery.store SET format_version = format_version + 1");
-    assert!(open(&server).await.err().unwrap().to_string().contains("the database has format version 2"));
+    assert!(
+        open(&server)
+            .await
+            .err()
+            .unwrap()
+            .to_string()
+            .contains(&format!("the database has format version {}", crate::store::FORMAT + 1))
+    );
 }

@@ -225,7 +225,8 @@ impl Rig {
             Some(self.get("/debug/actors?limit=1"))
                 .filter(|debug| debug["registry"]["routed"] == debug["registry"]["head"])
         });
-        let is_idle = |actor: &Value| actor["in_flight"] == 0 && actor["waiting"] == 0;
+        let is_idle =
+            |actor: &Value| actor["in_flight"] == 0 && actor["waiting"] == 0 && actor["waiting_exact"] == true;
         until("deliveries", || {
             self.get("/debug/actors?limit=1000")["data"].as_array().unwrap().iter().all(is_idle).then_some(())
         });

@@ -7,10 +7,11 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 pub use self::id::{Partitions, SubscriptionId};
+use crate::model::count::Count;
 use crate::model::cursor::Position;
 use crate::model::dialect::Dialect;
 use crate::model::login::Client;
-use crate::model::progress::{Attempt, Kind, Progress};
+use crate::model::progress::{Attempt, Kind, Progress, Waiting};
 use crate::model::secret::SigningSecret;
 use crate::model::time::Moment;
 use crate::model::url::CallbackUrl;
@@ -97,7 +98,10 @@ impl Subscription {
     /// What a new generation has unsettled before its first checkpoint.
     pub fn first_progress(&self) -> Option<Progress> {
         match self.status {
-            Status::Active => Some(Progress { waiting_from: Some(self.start), ..Progress::default() }),
+            Status::Active => {
+                let waiting = Waiting { after: Some(self.start), count: Count::at_least(0), ..Waiting::default() };
+                Some(Progress { waiting, ..Progress::default() })
+            }
             Status::Suspended => None,
             Status::Terminating(_) => {
                 Some(Progress { retries: vec![Attempt::first(Kind::Terminated, 0)], ..Progress::default() })

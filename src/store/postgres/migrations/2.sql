@@ -1,0 +1,7 @@
+-- Format version 2. The rows of progress are rewritten by the caller, in the same transaction.
+
+-- It has no default, so a node of format 1 cannot join again and write what the others cannot read.
+DELETE FROM nodes;
+ALTER TABLE nodes ADD COLUMN format_version bigint NOT NULL;
+
+ALTER TABLE turns RENAME TO rate_limits;
