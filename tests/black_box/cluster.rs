@@ -291,3 +291,35 @@ fn a_node_exits_if_the_database_loses_events_that_it_has_seen() {
     });
     assert_eq!(cluster.node(0).stop(Signal::TERM).code(), Some(1));
 }
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn a_backlog_is_counted_once_whether_or_not_its_node_is_alive_when_it_ends() {
+    let mut cluster = Cluster::start(2, &[("CALLBACKS__TIMEOUT", "10m")]);
+    let paths = cluster.subscribe_many(&cluster.rig.agent());
+    paths.iter().for_each(|path| cluster.rig.hook.on(path, |_| hang()));
+    cluster.rig.many(300, &json!({}));
+    cluster.rig.checkpoint();
+    let ids = cluster.rig.subscriptions();
+    let delete = |rig: &Rig, ids: &[String]| {
+        std::thread::scope(|threads| {
+            for id in ids {
+                threads
+                    .spawn(move || rig.admin("DELETE", &format!("/api/subscriptions/{id}"), Value::Null).expect(204));
+            }
+        })
+    };
+    let dropped = |url: &String| {
+        http::call("GET", url, ADMIN_KEY, &Value::Null).json["registry"]["deliveries"]["dropped"].as_u64().unwrap()
+    };
+    // Ids are in the order of their partitions, so each half has some on either node.
+    let [first, second] = [0, 1].map(|half| ids.iter().skip(half).step_by(2).cloned().collect::<Vec<_>>());
+    delete(&cluster.rig, &first);
+    let urls = cluster.urls("/debug/actors?workspace=none");
+    until("the first half", || (urls.iter().map(dropped).sum::<u64>() == 12 * 300).then_some(()));
+
+    let before = dropped(&urls[0]);
+    cluster.node(1).stop(Signal::KILL);
+    delete(&cluster.rig, &second);
+    until("the second half", || (dropped(&urls[0]) == before + 12 * 300).then_some(()));
+}

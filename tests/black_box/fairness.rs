@@ -52,15 +52,25 @@ fn callbacks_that_begin_to_hang_with_full_windows_leave_sockets_for_the_others()
 }
 
 #[test]
-fn large_events_for_callbacks_that_hang_keep_no_memory_from_the_others() {
-    let rig = Rig::new(&[("CALLBACKS__TIMEOUT", "10m"), ("LIMITS__CALLBACK_CONNECTIONS", "400")]);
+fn large_events_for_callbacks_that_hang_stay_out_of_memory_and_keep_none_from_the_others() {
+    const HANGING: usize = 300;
+    let rig =
+        Rig::new(&[("CALLBACKS__TIMEOUT", "10m"), ("LIMITS__CALLBACK_CONNECTIONS", "800"), ("STORAGE__CACHE", "2MiB")]);
+    let text = "x".repeat(250_000);
+    // Each gets an event of its own, once while nothing takes them and once while all hang.
+    let emit_to_each =
+        || (0..HANGING).for_each(|topic| _ = rig.many(1, &json!({ "topic": topic.to_string(), "text": text })));
+    emit_to_each();
     rig.hook.on("/hang", |_| hang());
-    // Together more than the 24 MiB for bodies.
-    let large = with(&subscribe_many(&rig, 110), "/text", "x".repeat(250_000));
-    rig.many(1, &large);
-    until("110 attempts", || (rig.hook.ids("/hang").len() == 110).then_some(()));
+    subscribe_many(&rig, HANGING);
+    let before = rig.process.resident_bytes();
+    emit_to_each();
+    until("an attempt at each", || (rig.hook.ids("/hang").len() == HANGING).then_some(()));
+    let each = rig.process.resident_bytes().saturating_sub(before) / HANGING;
+    assert!(each < text.len() * 3 / 4, "{each} bytes for each attempt");
+
     rig.agent().subscribe(&rig.notes("/healthy"));
-    rig.hook.wait_for_all("/healthy", &rig.many(1, &json!({ "text": large["text"] })));
+    rig.hook.wait_for_all("/healthy", &rig.many(1, &json!({ "text": text })));
 }
 
 #[test]
@@ -79,7 +89,7 @@ fn a_large_event_arrives_whole_and_signed_also_when_its_pieces_come_from_the_dis
 /// Two subscriptions whose callbacks are down, with a backlog that routing only counts. Returns their ids, and the events'.
 fn stuck(rig: &Rig) -> ([String; 2], Vec<String>) {
     let ids = ["/a", "/b"].map(|path| {
-        rig.hook.on(path, |_| status(500));
+        rig.hook.on(path, |_| status(503));
         rig.agent().subscribe(&rig.notes(path))
     });
     let mut events = rig.many(500, &json!({}));

@@ -6,6 +6,7 @@ mod catalog;
 mod cluster;
 mod commands;
 mod configuration;
+mod counts;
 mod dashboard;
 mod delivery;
 mod dialects;

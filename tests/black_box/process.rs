@@ -94,9 +94,8 @@ fn retries_keep_their_count_and_due_time_through_a_kill() {
 
 #[test]
 fn a_wide_outage_is_checkpointed_in_slices_and_loses_nothing_through_a_kill() {
-    let mut rig = Rig::new(&[SLOW_RETRY, ("CALLBACKS__PACE", "1ms")]);
+    let mut rig = Rig::new(&[SLOW_RETRY, ("CALLBACKS__PACE", "1h"), ("LOG", "rookery_actors::registry=debug")]);
     let (agent, paths) = (rig.agent().in_final(), (0..2).map(|index| format!("/{index}")).collect::<Vec<_>>());
-    // A success now and then keeps the callbacks from being paced.
     paths
         .iter()
         .for_each(|path| rig.hook.on(path, |post| status(if post.json["data"]["ok"] == true { 200 } else { 500 })));
@@ -105,9 +104,11 @@ fn a_wide_outage_is_checkpointed_in_slices_and_loses_nothing_through_a_kill() {
     rig.ingest(&[], (0..13_000).map(note).collect::<String>()).expect(202);
     ids.iter().for_each(|id| drop(rig.actor_when(id, "retrying", 10_400)));
     rig.checkpoint();
+    let logged = rig.process.log().len();
     rig.many(1, &json!({}));
     ids.iter().for_each(|id| drop(rig.actor_when(id, "retrying", 10_401)));
     rig.checkpoint();
+    until("a slice", || rig.process.log()[logged..].contains("rows=1 is_slice=true").then_some(()));
     rig.restart(Signal::KILL);
     ids.iter().for_each(|id| drop(rig.actor_when(id, "retrying", 10_401)));
 }

@@ -12,6 +12,7 @@ pub const SECRET_KEY: &str = "AAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAAA=";
 pub struct Process {
     pub folder: std::sync::Arc<tempfile::TempDir>,
     pub variables: Vec<(String, String)>,
+    pub program: String,
     /// A command that runs the binary, such as `taskset`.
     pub wrapper: Vec<String>,
     pub url: String,
@@ -28,6 +29,7 @@ impl Process {
             log: folder.path().join("log"),
             folder: folder.into(),
             variables: Vec::new(),
+            program: env!("CARGO_BIN_EXE_rookery").into(),
             wrapper: Vec::new(),
             url: String::new(),
             child: None,
@@ -44,6 +46,7 @@ impl Process {
         Self {
             folder: self.folder.clone(),
             variables: self.variables.clone(),
+            program: self.program.clone(),
             wrapper: self.wrapper.clone(),
             url: String::new(),
             child: None,
@@ -65,12 +68,8 @@ impl Process {
     }
 
     pub fn command(&self, arguments: &[&str]) -> Command {
-        let mut words = self
-            .wrapper
-            .iter()
-            .map(String::as_str)
-            .chain([env!("CARGO_BIN_EXE_rookery")])
-            .chain(arguments.iter().copied());
+        let mut words =
+            self.wrapper.iter().map(String::as_str).chain([self.program.as_str()]).chain(arguments.iter().copied());
         let mut command = Command::new(words.next().unwrap());
         std::env::vars()
             .filter(|(name, _)| name.starts_with("ROOKERY_"))
@@ -127,6 +126,11 @@ impl Process {
 
     pub fn pid(&self) -> Pid {
         Pid::from_child(self.child.as_ref().unwrap())
+    }
+
+    pub fn resident_bytes(&self) -> usize {
+        let pages = std::fs::read_to_string(format!("/proc/{}/statm", self.pid())).unwrap();
+        pages.split(' ').nth(1).unwrap().parse::<usize>().unwrap() * rustix::param::page_size()
     }
 
     pub fn signal(&self, signal: Signal) {
