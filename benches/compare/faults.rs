@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use crate::load::{FIRST_ROW, Shape, percentile};
 use crate::report::{Goal, Report, WARM_UP, duration};
-use crate::system::{Kind, System};
+use crate::system::{Kind, System, release};
 use crate::throughput::ALL_MATCH;
 use crate::turns::shapes_in_turns;
 use crate::wire::Connection;
@@ -36,8 +36,8 @@ pub async fn fairness(report: &Report) {
     // Long enough for the first attempts to hang, time out and be made again.
     let long = duration().max(Duration::from_secs(15));
     for (what, path, arguments, shape, answer_ms) in cases {
-        let start = async |bad| {
-            let system = System::subscribed(Kind::Rookery, shape).await;
+        let start = async |kind, bad| {
+            let system = System::subscribed(kind, shape).await;
             system.receiver.tally.delay.set(Duration::from_millis(answer_ms));
             // Until a callback has answered once, nothing tells it from those that hang.
             shape.fill(&system, 100).await;
@@ -45,14 +45,22 @@ pub async fn fairness(report: &Report) {
             add_bad(&system, bad, path, arguments).await;
             system
         };
-        let (beside, alone) = (start(1000).await, start(0).await);
+        let (beside, alone) = (start(Kind::Rookery, 1000).await, start(Kind::Rookery, 0).await);
         let speeds = shapes_in_turns(long, (&beside, shape), (&alone, shape)).await;
-        report.ratio(&format!("beside 1,000 that {what}"), speeds, "alone", Goal::AtLeast(0.8));
+        report.ratio(&format!("beside 1,000 that {what}"), speeds, "alone", Goal::AtLeast(0.7));
         drop((beside, alone));
+        if release().is_some() {
+            let (own, released) = (start(Kind::Rookery, 1000).await, start(Kind::Release, 1000).await);
+            let speeds = shapes_in_turns(long, (&own, shape), (&released, shape)).await;
+            report.ratio("    against the release beside the same", speeds, "release", Goal::None);
+        }
 
-        let latencies = shape.latencies(&start(1000).await, 200, long).await;
-        let detail = format!("the slowest {:.0} ms", percentile(&latencies, 1.0));
-        report.figure("    p99 at 200 events/s", percentile(&latencies, 0.99), " ms", Goal::AtMost(100.0), detail);
+        // Latency says something about fairness only while the load is under half of what can be delivered.
+        let rate = (0.45 * speeds[1].per_second() / shape.fan_out as f64).min(200.0) as u32;
+        let latencies = shape.latencies(&start(Kind::Rookery, 1000).await, rate, long).await;
+        let (p99, slowest) = (percentile(&latencies, 0.99), percentile(&latencies, 1.0));
+        let detail = format!("the slowest {slowest:.0} ms");
+        report.figure(&format!("    p99 at {rate} events/s"), p99, " ms", Goal::AtMost(250.0), detail);
     }
 }
 

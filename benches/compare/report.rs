@@ -4,7 +4,7 @@ use std::cell::RefCell;
 use std::time::Duration;
 
 use crate::load::{FIRST_ROW, Shape, Speed};
-use crate::system::{Kind, System};
+use crate::system::{Kind, System, release};
 use crate::turns::side_by_side;
 
 pub const WARM_UP: Duration = Duration::from_secs(2);
@@ -53,6 +53,12 @@ impl Report {
 
     pub async fn against_sdk(&self, what: &str, shape: Shape, goal: Goal) {
         self.ratio(what, side_by_side((Kind::Rookery, shape), (Kind::Sdk, shape)).await, "SDK", goal);
+    }
+
+    pub async fn against_release(&self, what: &str, shape: Shape, goal: Goal) {
+        if release().is_some() {
+            self.ratio(what, side_by_side((Kind::Rookery, shape), (Kind::Release, shape)).await, "release", goal);
+        }
     }
 
     pub async fn against_first_row(&self, what: &str, shape: Shape, goal: Goal) {

@@ -22,7 +22,13 @@ pub const ON_FIRST_CORE: [&str; 3] = ["taskset", "-c", "0"];
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Kind {
     Rookery,
+    /// An earlier build, named by `BENCH_RELEASE`.
+    Release,
     Sdk,
+}
+
+pub fn release() -> Option<String> {
+    std::env::var("BENCH_RELEASE").ok()
 }
 
 pub struct System {
@@ -75,6 +81,9 @@ impl System {
         let (mut process, receiver) =
             (Process::new(&[include_str!("config.toml"), more_config].concat(), settings), Receiver::start());
         std::fs::write(process.path("ca.pem"), &receiver.certificate).unwrap();
+        if kind == Kind::Release {
+            process.program = release().unwrap();
+        }
         process.wrapper = ON_FIRST_CORE.map(String::from).into();
         let mut system = Self {
             process,

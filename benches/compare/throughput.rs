@@ -16,6 +16,9 @@ pub async fn table(report: &Report) {
     report.against_sdk("100 subscriptions, all match", ALL_MATCH, Goal::AtLeast(9.0)).await;
     let many = Shape { subscriptions: 10_000, ..FIRST_ROW };
     report.against_first_row("10,000 subscriptions, one match each", many, Goal::AtLeast(0.85)).await;
+    for (what, shape) in [("one match each", FIRST_ROW), ("all match", ALL_MATCH), ("10,000 subscriptions", many)] {
+        report.against_release(what, shape, Goal::AtLeast(0.95)).await;
+    }
     report.against_first_row("the first row again, which shows the noise", FIRST_ROW, Goal::None).await;
 }
 
