@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use rookery_actors::model::error::Chain;
 use rookery_actors::store::{Checkpoint, EventLog, StateStore};
 use serde_json::json;
 
@@ -45,7 +46,7 @@ async fn a_node_whose_lease_has_lapsed_has_its_checkpoint_refused() {
     frozen.state.checkpoint(checkpoint(1)).await.unwrap();
     server.sql("postgres", "DELETE FROM rookery.nodes");
     let successor = open_as_owner(&server).await;
-    let refusal = frozen.state.checkpoint(checkpoint(2)).await.unwrap_err().to_string();
+    let refusal = Chain(&frozen.state.checkpoint(checkpoint(2)).await.unwrap_err()).to_string();
     assert!(refusal.contains("this node has lost its lease"), "{refusal}");
     assert_eq!((frozen.leases.renew().await.unwrap(), successor.state.routed().await.unwrap()), (false, 1));
 }
