@@ -36,6 +36,18 @@ fn the_backlog_of_a_lease_that_lapses_while_the_router_is_stopped_is_counted() {
 }
 
 #[test]
+fn the_backlog_is_counted_from_the_moment_of_a_start() {
+    let mut rig = Rig::new(&[SLOW_RETRY, NO_PROBES]);
+    rig.hook.on("/a", |_| status(503));
+    let id = rig.agent().subscribe(&rig.notes("/a"));
+    rig.many(700, &json!({}));
+    rig.actor_when(&id, "paced", true);
+    rig.restart(Signal::TERM);
+    let registry = registry(&rig);
+    assert_eq!((&registry["backlog"], &registry["backlog_exact"]), (&700.into(), &true.into()));
+}
+
+#[test]
 fn a_replays_backlog_is_counted_in_the_log_when_somebody_asks_and_when_it_ends() {
     let rig = Rig::new(&[SLOW_RETRY, NO_PROBES]);
     let agent = rig.agent();

@@ -84,6 +84,10 @@ impl Streak {
         }
     }
 
+    pub fn may_be_refusal(&self) -> bool {
+        self.error.is_some_and(|error| error.latest.may_be_refusal())
+    }
+
     pub fn is_timeout(&self) -> bool {
         self.error.is_some_and(|error| error.latest == Failure::Timeout)
     }

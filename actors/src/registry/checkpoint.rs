@@ -10,7 +10,7 @@ use tokio::sync::mpsc;
 use super::{Ask, Collect, Collection, Registry};
 use crate::model::count::Count;
 use crate::model::cursor::Position;
-use crate::model::progress::Kind;
+use crate::model::progress::{Kind, Progress};
 use crate::model::subscription::{Partitions, SubscriptionId};
 use crate::shared::Shared;
 use crate::store::{Checkpoint, Row, StoreResult};
@@ -96,7 +96,10 @@ impl Checkpointer {
             registry.do_send(Ask { ids: slice.clone(), rows });
             let mut answers = Vec::with_capacity(slice.len());
             while replies.recv_many(&mut answers, 4096).await > 0 {}
-            answers.iter().filter_map(|(_, row)| row.as_ref()).for_each(|row| self.tally(row));
+            answers
+                .iter()
+                .filter_map(|(_, row)| row.as_ref())
+                .for_each(|row| self.tally(row.id, row.progress.as_ref()));
 
             let collection = Collection { routed: if asked.is_empty() { routed } else { 0 }, partitions, asked: slice };
             let mut result = Ok(());
@@ -117,18 +120,16 @@ impl Checkpointer {
         self.ledger.unwritten.retain(|id, _| !partitions.contain(*id));
     }
 
-    fn tally(&mut self, row: &Row) {
-        let Some(progress) = &row.progress else {
-            self.backlog.remove(&row.id);
+    pub fn tally(&mut self, id: SubscriptionId, progress: Option<&Progress>) {
+        let Some(progress) = progress else {
+            self.backlog.remove(&id);
             return;
         };
         let retried =
             progress.retries.iter().filter(|attempt| attempt.kind == Kind::Event).map(|attempt| attempt.position);
         let oldest = retried.chain(progress.waiting.after.map(|position| position + 1)).min().unwrap_or(Position::MAX);
-        self.backlog.insert(
-            row.id,
-            Backlog { waiting: progress.waiting.deliverable(), retries: progress.retries.len(), oldest },
-        );
+        self.backlog
+            .insert(id, Backlog { waiting: progress.waiting.deliverable(), retries: progress.retries.len(), oldest });
     }
 
     /// How many deliveries the running subscriptions have unsettled, and the position of the oldest.

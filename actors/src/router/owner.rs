@@ -25,7 +25,7 @@ use crate::model::login::Login;
 use crate::model::refusal::Refusal;
 use crate::model::subscription::{Partitions, Subscription, SubscriptionId, tag};
 use crate::model::time::Moment;
-use crate::registry::{Adopt, Apply, GetRouting, Registry, Revisions, Routing};
+use crate::registry::{Apply, GetRouting, Registry, Revisions, Routing};
 use crate::shared::Shared;
 use crate::store::{Saved, StoreResult, SubscriptionWrite, Written};
 use crate::subscription::{Launch, Live};
@@ -188,9 +188,11 @@ impl Owner {
             let resettled: Vec<_> =
                 iter(unsettled).map(resettle).buffer_unordered(CHANGES_AT_ONCE).try_collect().await?;
             launches.extend(resettled.into_iter().flatten());
-            self.registry.send(Adopt { launches, complete: Partitions::default() }).await?;
+            self.recorder.adopt(launches, Partitions::default()).await?;
         }
-        Ok(self.registry.send(Adopt { launches: Vec::new(), complete: partitions }).await?)
+        // If this fails, so does its next run in a second, which logs that.
+        let _ = self.recorder.measure_backlog().await;
+        self.recorder.adopt(Vec::new(), partitions).await
     }
 
     /// Refreshes what runs here and no longer agrees with the store, as when a router died between the two steps.

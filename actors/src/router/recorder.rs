@@ -9,9 +9,10 @@ use super::background::detached;
 use crate::model::subscription::Partitions;
 use crate::model::time::Moment;
 use crate::registry::checkpoint::Checkpointer;
-use crate::registry::{Actors, Registry, Release};
+use crate::registry::{Actors, Adopt, Registry, Release};
 use crate::shared::Shared;
 use crate::store::StoreResult;
+use crate::subscription::Launch;
 
 pub struct Recorder {
     shared: Arc<Shared>,
@@ -30,6 +31,13 @@ impl Recorder {
         let recorder = self.clone();
         detached(async move { recorder.checkpointer.lock().await.run(&recorder.shared, &recorder.registry).await })
             .await
+    }
+
+    /// Starts actors, whose backlog counts from then on. Checkpoints speak for `complete` afterwards.
+    pub(super) async fn adopt(&self, launches: Vec<Launch>, complete: Partitions) -> StoreResult<()> {
+        let mut checkpointer = self.checkpointer.lock().await;
+        launches.iter().for_each(|launch| checkpointer.tally(launch.live.record.id, launch.progress.as_ref()));
+        Ok(self.registry.send(Adopt { launches, complete }).await?)
     }
 
     /// Stops the actors of these partitions between two checkpoints, and forgets their rows.

@@ -132,7 +132,7 @@ impl SubscriptionActor {
     ) -> Self {
         let Launch { live, progress, saved } = launch;
         let start = if live.selector.is_some() { live.record.start } else { routed };
-        let mut machine = Machine::resume(Progress::resume(progress, start, saved), routed, &shared.settings.retries);
+        let mut machine = Machine::resume(Progress::resume(progress, start, saved), routed);
         machine.back_off(Moment::now(), back_off);
         let mut actor = Self {
             sender: Rc::new(Sender { shared, live: RefCell::new(live.clone()) }),

@@ -92,10 +92,10 @@ impl Backlog {
         self.queue.retain(|queued| *queued != position);
         self.count.value = self.count.value.saturating_sub(1);
         self.probed.push(position);
-        self.forget_passed_probes();
     }
 
-    /// Returns an event that a probe took, so that a long outage adds nothing to keep. Fails if its turn has come.
+    /// Returns an event that a probe took, so that a long outage adds nothing to keep. Fails if the queue has
+    /// moved past it since.
     pub fn put_back(&mut self, position: Position) -> bool {
         let Some(index) = self.probed.iter().position(|probed| *probed == position) else { return false };
         self.probed.swap_remove(index);
@@ -121,6 +121,9 @@ impl Backlog {
     pub fn close_count(&mut self, has_first_tries: bool) -> Option<Count> {
         if self.tried_through().is_some() || (self.has_expired && has_first_tries) {
             return None;
+        }
+        if !has_first_tries {
+            self.probed.clear();
         }
         let left = std::mem::take(&mut self.count);
         std::mem::take(&mut self.has_expired).then_some(left)

@@ -33,6 +33,7 @@ pub enum Health {
         window: u8,
         answered_at: Moment,
         streak: Streak,
+        refusing: Refusing,
     },
     /// Its latest attempt timed out.
     Silent {
@@ -43,6 +44,27 @@ pub enum Health {
         streak: Streak,
         probe: Probe,
     },
+}
+
+/// The latest stretch of refused first tries in which no pause was as long as the pace.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Refusing {
+    first: Moment,
+    latest: Moment,
+}
+
+impl Refusing {
+    fn extended(self, failure: Failure, at: Circumstances) -> Self {
+        if !at.is_first_try || !failure.may_be_refusal() {
+            return self;
+        }
+        let goes_on = (self.latest..self.latest + at.policy.pace).contains(&at.now);
+        Self { first: if goes_on { self.first } else { at.now }, latest: at.now }
+    }
+
+    fn lasted(self) -> Duration {
+        self.latest.since(self.first)
+    }
 }
 
 /// What the machine knows when an attempt ends, besides the answer.
@@ -57,13 +79,17 @@ pub struct Circumstances<'a> {
 }
 
 impl Health {
-    /// After a restart, a callback that is down gets its next probe at once.
-    pub fn resume(streak: Option<Streak>, retries: usize, policy: &RetryPolicy) -> Self {
+    /// After a restart, a callback that was away gets a probe at once. One that refused events has its while anew.
+    pub fn resume(streak: Option<Streak>, retries: usize) -> Self {
         match streak {
             None => Self::Untried,
-            Some(streak) if is_outage(&streak, retries, policy) => Self::Down { streak, probe: Probe::at(Moment(0)) },
+            Some(streak) if !streak.may_be_refusal() && is_worth_sparing(&streak, retries) => {
+                Self::Down { streak, probe: Probe::at(Moment(0)) }
+            }
             Some(streak) if streak.is_timeout() => Self::Silent { streak },
-            Some(streak) => Self::Failing { window: FIRST_WINDOW, answered_at: Moment(0), streak },
+            Some(streak) => {
+                Self::Failing { window: FIRST_WINDOW, answered_at: Moment(0), streak, refusing: Refusing::default() }
+            }
         }
     }
 
@@ -75,32 +101,46 @@ impl Health {
     pub fn declined(&mut self, now: Moment) {
         let window = self.window();
         *self = match self.streak() {
-            Some(streak) => Self::Failing { window, answered_at: now, streak },
+            Some(streak) => Self::Failing { window, answered_at: now, streak, refusing: self.refusing() },
             None => Self::Healthy { window, answered_at: now },
         };
     }
 
     pub fn failed(&mut self, failure: Failure, at: Circumstances) {
         let Circumstances { now, policy, .. } = at;
+        let was_refusing = self.streak().is_some_and(|streak| streak.may_be_refusal());
         let streak = self.streak().unwrap_or_default().extended(failure, now);
-        // A payload that is refused once more says nothing new about the callback.
-        let is_evidence = at.is_first_try || !failure.may_be_refusal();
+        if let Self::Down { streak: old, probe } = self {
+            *old = streak;
+            if failure.may_be_refusal() {
+                probe.refused(at.is_first_try);
+            }
+            if failure.may_be_refusal() && !was_refusing {
+                // The callback is back, and may take the events that it missed.
+                probe.start_over();
+            }
+            return;
+        }
+        let refusing = self.refusing().extended(failure, at);
+        // Refusals may be about their payloads alone, so they have to go on for a while, and for new payloads.
+        let is_outage = !failure.may_be_refusal() || (at.is_first_try && refusing.lasted() >= policy.pace);
         let has_worked_lately = at.last_delivery_at.is_some_and(|last| (last..last + policy.pace).contains(&now));
-        *self = match std::mem::take(self) {
-            Self::Down { probe, .. } => Self::Down { streak, probe },
-            _ if is_evidence && !has_worked_lately && is_outage(&streak, at.retries, policy) => {
-                Self::Down { streak, probe: Probe::at(now + policy.pace.saturating_sub(streak.lasted)) }
-            }
-            _ if failure == Failure::Timeout => Self::Silent { streak },
-            before => {
-                let window = match failure.may_be_refusal() {
-                    true => before.wider_window(at),
-                    false if streak.failures >= LONG_STREAK => 1,
-                    false => before.window(),
-                };
-                Self::Failing { window, answered_at: now, streak }
-            }
+        *self = if is_outage && !has_worked_lately && is_worth_sparing(&streak, at.retries) {
+            Self::Down { streak, probe: Probe::at(now + policy.pace.saturating_sub(streak.lasted)) }
+        } else if failure == Failure::Timeout {
+            Self::Silent { streak }
+        } else {
+            let window = match failure.may_be_refusal() {
+                true => self.wider_window(at),
+                false if streak.failures >= LONG_STREAK => 1,
+                false => self.window(),
+            };
+            Self::Failing { window, answered_at: now, streak, refusing }
         };
+    }
+
+    fn refusing(&self) -> Refusing {
+        if let Self::Failing { refusing, .. } = self { *refusing } else { Refusing::default() }
     }
 
     pub fn window(&self) -> u8 {
@@ -163,8 +203,6 @@ impl Health {
     }
 }
 
-/// Refusals may be about their payloads alone, so they count as an outage only once they have gone on for a while.
-fn is_outage(streak: &Streak, retries: usize, policy: &RetryPolicy) -> bool {
-    let may_be_refusal = streak.error.is_some_and(|error| error.latest.may_be_refusal());
-    streak.failures >= LONG_STREAK && retries >= DOWN_RETRIES && (!may_be_refusal || streak.lasted >= policy.pace)
+fn is_worth_sparing(streak: &Streak, retries: usize) -> bool {
+    streak.failures >= LONG_STREAK && retries >= DOWN_RETRIES
 }

@@ -6,6 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::backlog::Backlog;
 use super::health::{Circumstances, Health, SILENCE};
+use super::probe::Oldest;
 use super::retries::Retries;
 use super::step::{Found, Order, Outcome, Search, Step};
 use crate::model::cursor::Position;
@@ -62,11 +63,11 @@ pub struct Machine {
 
 impl Machine {
     /// Carries on from a checkpoint. Routing is now at `routed`.
-    pub fn resume(progress: Progress, routed: Position, policy: &RetryPolicy) -> Self {
+    pub fn resume(progress: Progress, routed: Position) -> Self {
         let Progress { waiting, retries, lost, streak } = progress;
         let mut machine = Self {
             backlog: Backlog::resume(waiting, routed),
-            health: Health::resume(streak, retries.len(), policy),
+            health: Health::resume(streak, retries.len()),
             lost,
             ..Self::default()
         };
@@ -88,7 +89,7 @@ impl Machine {
             return Step::FindOldest(search, limit);
         }
         if let Health::Down { probe, .. } = &mut self.health {
-            probe.advance(now, policy.pace);
+            probe.advance(now, policy.pace, &self.backlog);
             if let Some(search) = probe.next_search(&self.backlog) {
                 return Step::FindNewest(search);
             }
@@ -105,18 +106,20 @@ impl Machine {
     }
 
     fn choose(&self, now: Moment) -> Option<Choice> {
+        let mut may_be_fresh = self.retries.len() < RETRIES;
         if let Health::Down { probe, .. } = &self.health {
             if self.in_flight.len() >= PROBES_IN_FLIGHT {
                 return None;
             } else if let Some(position) = probe.newest() {
                 return Some(Choice::Newest(position));
-            } else if !probe.wants_oldest {
+            } else if probe.oldest == Oldest::Done {
                 return None;
             }
+            may_be_fresh &= probe.oldest == Oldest::RetryOrEvent;
         }
         let window = usize::from(self.health.window());
         let has_retry = self.retries.next_start().is_some_and(|start| start <= now) && self.flying(false) < window;
-        let has_fresh = self.backlog.has_next() && self.retries.len() < RETRIES && self.flying(true) < window;
+        let has_fresh = may_be_fresh && self.backlog.has_next() && self.flying(true) < window;
         // A callback that is down gets its retries first, so that they do not pile up.
         if has_retry && (self.is_retry_next || !has_fresh || self.health.is_down()) {
             Some(Choice::Retry)
@@ -147,7 +150,7 @@ impl Machine {
         };
         match (&mut self.health, choice) {
             (Health::Down { probe, .. }, Choice::Newest(_)) => probe.sent_newest(),
-            (Health::Down { probe, .. }, _) => probe.wants_oldest = false,
+            (Health::Down { probe, .. }, _) => probe.oldest = Oldest::Done,
             _ => {}
         }
         self.in_flight.push(attempt);
@@ -203,7 +206,7 @@ impl Machine {
             // The callback heard nothing, so its health is as it was, and a probe is not used up.
             Outcome::Skipped | Outcome::Lost | Outcome::Postponed => {
                 if let Health::Down { probe, .. } = &mut self.health {
-                    probe.wants_oldest = true;
+                    probe.oldest = Oldest::RetryOrEvent;
                 }
                 return goes_on;
             }

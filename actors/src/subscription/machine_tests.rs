@@ -56,7 +56,7 @@ impl Bench {
     fn restart(&mut self) {
         let stored = serde_json::to_string(&self.machine.progress()).unwrap();
         let progress = Progress::resume(serde_json::from_str(&stored).unwrap(), 0, self.head);
-        self.machine = Machine::resume(progress, self.head, &self.policy);
+        self.machine = Machine::resume(progress, self.head);
         self.machine.lease_end = Moment::NEVER;
         self.machine.reports_gaps = true;
     }
@@ -369,6 +369,41 @@ fn a_callback_that_seems_down_for_its_refusals_gets_the_next_good_events_within_
     bench.publish(10);
     let seconds = seconds_of(&bench.run(10 * SECOND, only(6001..=6010)), 6001..=6010);
     assert_eq!(seconds.len(), 10);
+}
+
+#[test]
+fn an_earlier_refusal_does_not_shorten_the_while_for_later_ones() {
+    let mut bench = Bench::new();
+    bench.publish(1);
+    bench.run(100 * SECOND, |_| FAILED);
+    bench.publish(4005);
+    assert_eq!(seconds_of(&bench.run(SECOND, only(2002..=2006)), 2002..=2006), [0; 5]);
+}
+
+#[test]
+fn a_probe_goes_on_past_refusals_but_only_so_far() {
+    let mut bench = Bench::new();
+    bench.publish(1000);
+    bench.run(5 * SECOND, |_| AWAY);
+    let sent = bench.run(10 * SECOND, |_| FAILED);
+    assert_eq!((sent.len(), bench.machine.report(0).retrying), (34, 100));
+    // Good events between bad ones.
+    bench.publish(21);
+    assert_eq!(seconds_of(&bench.run(10 * SECOND, only(1011..=1011)), 1011..=1011), [5]);
+}
+
+#[test]
+fn an_event_that_met_an_outage_arrives_soon_after_it_though_refused_retries_are_overdue() {
+    for outage in [AWAY, FAILED] {
+        let mut bench = Bench::new();
+        bench.publish(2000);
+        bench.run(SECOND, |_| FAILED);
+        bench.run(10 * SECOND, |_| AWAY);
+        assert!(bench.machine.report(0).is_down);
+        bench.publish(1);
+        assert!(!seconds_of(&bench.run(20 * SECOND, |_| outage), 2001..=2001).is_empty());
+        assert_eq!(seconds_of(&bench.run(10 * SECOND, only(2001..=2001)), 2001..=2001).len(), 1);
+    }
 }
 
 #[test]

@@ -1,7 +1,7 @@
-//! The probe of a callback that is down: once in each pace, its newest event and one of the oldest.
+//! The probe of a callback that is down: once in each pace, its newest event, and a retry or its oldest event.
 //!
-//! The oldest alone would never show that a callback refuses only those. If no event is newer than those that probes
-//! have had, the newest before them is taken.
+//! The old ones alone would never show that a callback refuses only those. A probe whose attempts are refused goes on
+//! for a bounded number more, backwards through the backlog, since the next payload may be one that the callback takes.
 
 use std::time::Duration;
 
@@ -9,6 +9,17 @@ use super::backlog::Backlog;
 use super::step::Search;
 use crate::model::cursor::Position;
 use crate::model::time::Moment;
+
+/// The further attempts that refusals earn one probe: about three a second, at the default pace.
+const MORE_AFTER_REFUSALS: u8 = 32;
+
+/// What a probe still wants from the old end.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Oldest {
+    RetryOrEvent,
+    Retry,
+    Done,
+}
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 enum Newest {
@@ -21,28 +32,52 @@ enum Newest {
 #[derive(Debug)]
 pub struct Probe {
     pub due_at: Moment,
-    pub wants_oldest: bool,
+    pub oldest: Oldest,
     newest: Newest,
+    more: u8,
     /// The stretch of the log that probes have been through, from after the first position up to the second.
     covered: (Position, Position),
 }
 
 impl Probe {
     pub fn at(due_at: Moment) -> Self {
-        Self { due_at, wants_oldest: false, newest: Newest::Done, covered: (0, 0) }
+        Self { due_at, oldest: Oldest::Done, newest: Newest::Done, more: 0, covered: (0, 0) }
     }
 
     /// Begins the next probe if its time has come.
-    pub fn advance(&mut self, now: Moment, pace: Duration) {
+    pub fn advance(&mut self, now: Moment, pace: Duration, backlog: &Backlog) {
         if now >= self.due_at {
             self.due_at = Moment::NEVER;
-            self.wants_oldest = true;
-            if self.newest == Newest::Done {
-                self.newest = Newest::Wanted;
+            self.oldest = Oldest::RetryOrEvent;
+            self.more = MORE_AFTER_REFUSALS;
+            self.want_newest();
+            if backlog.tried_through().is_some_and(|tried_through| self.covered.0 <= tried_through) {
+                self.start_over();
             }
         }
         // This also keeps a clock that steps back from putting the probe far ahead.
         self.due_at = self.due_at.min(now + pace);
+    }
+
+    /// Has the next search begin at the newest event again.
+    pub fn start_over(&mut self) {
+        self.covered = (0, 0);
+    }
+
+    pub fn refused(&mut self, was_first_try: bool) {
+        let Some(more) = self.more.checked_sub(1) else { return };
+        self.more = more;
+        if was_first_try {
+            self.want_newest();
+        } else if self.oldest == Oldest::Done {
+            self.oldest = Oldest::Retry;
+        }
+    }
+
+    fn want_newest(&mut self) {
+        if self.newest == Newest::Done {
+            self.newest = Newest::Wanted;
+        }
     }
 
     pub fn next_search(&mut self, backlog: &Backlog) -> Option<Search> {

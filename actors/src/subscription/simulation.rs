@@ -128,7 +128,7 @@ impl World<'_> {
         if let Some(error) = progress.streak.and_then(|streak| streak.error) {
             self.truth[index].failing_since = Some(error.failing_since);
         }
-        let mut machine = Machine::resume(progress, self.routed, &self.policy);
+        let mut machine = Machine::resume(progress, self.routed);
         machine.lease_end = self.truth[index].lease_end;
         machine.reports_gaps = true;
         self.actors[index] = Actor { machine: Some(machine), is_watched: true, has_row: true, ..Actor::default() };
