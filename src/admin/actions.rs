@@ -13,7 +13,7 @@ use rookery_actors::model::history::Verdict;
 use rookery_actors::model::json;
 use rookery_actors::model::limits::RETRIES;
 use rookery_actors::model::selector::Selector;
-use rookery_actors::model::subscription::{Status, Subscription};
+use rookery_actors::model::subscription::Subscription;
 use rookery_actors::model::time::Moment;
 use rookery_actors::router::{Command, Reply};
 use serde::{Deserialize, Serialize};
@@ -54,24 +54,13 @@ pub struct Queued {
 /// The subscription's terms, if it may be sent anything.
 pub async fn active(app: &App, operator: &Operator, id: &str) -> Result<(Arc<Subscription>, Selector), Problem> {
     let record = subscriptions::find(app, operator, id).await?;
-    let select = || {
-        Selector::new(
-            &record.workspace,
-            app.router.catalog().get(&record.name).ok()?,
-            &serde_json::from_str(&record.arguments).ok()?,
-        )
-        .ok()
+    let selector = Selector::stored(&app.router.catalog(), &record.workspace, &record.name, &record.arguments);
+    let why = match (subscriptions::status(app, &record).await?, selector) {
+        ("active", Some(selector)) => return Ok((record, selector)),
+        ("suspended", _) => "The subscription is suspended; give its login the read scope again first.".into(),
+        _ => format!("The subscription is held. {}", subscriptions::HELD),
     };
-    let selector = select().filter(|_| record.status == Status::Active);
-    Ok((
-        record,
-        selector.ok_or_else(|| {
-            Problem::new(
-                StatusCode::CONFLICT,
-                "The subscription is suspended; give its login the read scope again first.",
-            )
-        })?,
-    ))
+    Err(Problem::new(StatusCode::CONFLICT, why))
 }
 
 async fn order(app: &App, record: &Subscription, command: Command) -> Result<Queued, Problem> {

@@ -95,7 +95,7 @@ async fn view(app: &App, record: &Subscription, inspection: Inspection, waiting:
         });
     }
     Ok(ActorView {
-        subscription: record.into(),
+        subscription: SubscriptionView::of(app, record).await?,
         dialect: record.dialect,
         secrets: record
             .secrets(now)

@@ -21,7 +21,7 @@ use crate::web::problem::Problem;
 pub struct Explanation {
     pub subscription: String,
     /// A word for programs: a delivery's status, why a subscription ended, or one of `other_workspace`, `other_type`,
-    /// `filter`, `test_event`, `subscribed_later`, `login_revoked` and `suspended`.
+    /// `filter`, `test_event`, `subscribed_later`, `login_revoked`, `held` and `suspended`.
     pub reason: String,
     pub detail: String,
 }
@@ -62,6 +62,9 @@ pub async fn explain(
     };
     if let Some(answer) = mismatch(app, event, &record.workspace, &record.name, &record.arguments) {
         return say(answer);
+    }
+    if subscriptions::status(app, &record).await? == "held" {
+        return say(("held", format!("It is held. {}", subscriptions::HELD)));
     }
     say(match (&record.status, app.router.directory().login(&record.login).await?) {
         (Status::Suspended, None) => {

@@ -81,6 +81,7 @@ handlers![
     debug::show_actor,
     system::show_catalog,
     system::reload_catalog,
+    system::end_held,
     system::back_up,
     system::metrics,
     system::healthz,

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use actix_web::web::{Data, Json, Path, Query};
 use actix_web::{HttpResponse, delete, get};
+use futures_util::{StreamExt, TryStreamExt, stream};
 use rookery_actors::model::json::excerpt;
 use rookery_actors::model::subscription::{Status, Subscription, tag};
 use rookery_actors::model::time::Moment;
@@ -27,15 +28,15 @@ pub struct SubscriptionView {
     #[schema(value_type = Object)]
     pub arguments: Value,
     pub url: String,
-    /// `active` or `suspended`.
+    /// `active`; `held`, while the catalog does not allow it; or `suspended`, while its login does not.
     pub status: &'static str,
     pub refresh_before: String,
     pub created_at: String,
 }
 
-impl From<&Subscription> for SubscriptionView {
-    fn from(record: &Subscription) -> Self {
-        Self {
+impl SubscriptionView {
+    pub async fn of(app: &App, record: &Subscription) -> Result<Self, Problem> {
+        Ok(Self {
             id: record.id.to_string(),
             workspace: record.workspace.to_string(),
             login: record.login.to_string(),
@@ -43,12 +44,24 @@ impl From<&Subscription> for SubscriptionView {
             name: record.name.to_string(),
             arguments: serde_json::from_str(&record.arguments).unwrap_or_default(),
             url: record.url.to_string(),
-            status: if record.status == Status::Active { "active" } else { "suspended" },
+            status: status(app, record).await?,
             refresh_before: record.lease_end.to_string(),
             created_at: record.created_at.to_string(),
-        }
+        })
     }
 }
+
+pub async fn status(app: &App, record: &Subscription) -> Result<&'static str, Problem> {
+    Ok(match record.status {
+        _ if app.router.subscriptions.is_held(record, &app.router.catalog()).await? => "held",
+        Status::Active => "active",
+        _ => "suspended",
+    })
+}
+
+/// Why a subscription is held, and what to do about it.
+pub const HELD: &str = "Its event type is missing from the catalog, or has other filters or another scope than when it \
+    was made. It goes on with its backlog if that is put right before its lease ends.";
 
 #[derive(Default, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -145,7 +158,8 @@ pub async fn list_subscriptions(
     paging: Query<Paging>,
 ) -> Result<Json<Page<SubscriptionView>>, Problem> {
     let Page { data, next_cursor } = records(&app, &operator, &filter, &paging).await?;
-    Ok(Json(Page { data: data.iter().map(|record| record.as_ref().into()).collect(), next_cursor }))
+    let views = stream::iter(&data).then(|record| SubscriptionView::of(&app, record));
+    Ok(Json(Page { data: views.try_collect().await?, next_cursor }))
 }
 
 /// End a subscription without telling its client

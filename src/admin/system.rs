@@ -27,7 +27,7 @@ pub async fn show_catalog(app: Data<App>, _operator: Operator) -> Json<Page<Valu
 }
 
 /// Read the configuration file again and put its event types in force
-#[utoipa::path(tag = "system", responses((status = 200, description = "`changed` says whether the catalog differs from before.", body = Object)))]
+#[utoipa::path(tag = "system", responses((status = 200, description = "`changed` says whether the catalog differs from before, and `held` how many subscriptions of each type it does not allow.", body = Object)))]
 #[post("/api/catalog/reload")]
 pub async fn reload_catalog(app: Data<App>, state: Data<State>, operator: Operator) -> Result<Json<Value>, Problem> {
     operator.require_admin()?;
@@ -35,7 +35,16 @@ pub async fn reload_catalog(app: Data<App>, state: Data<State>, operator: Operat
         Ok(error) => error.into(),
         Err(error) => Problem::unprocessable(format!("The old catalog stays in force, because {error:#}")),
     })?;
-    Ok(Json(json!({ "changed": changed, "types": app.router.catalog().types().len() })))
+    let held = app.router.subscriptions.held().await?;
+    Ok(Json(json!({ "changed": changed, "types": app.router.catalog().types().len(), "held": held })))
+}
+
+/// End the subscriptions that are held because the catalog in force does not allow them
+#[utoipa::path(tag = "system", responses((status = 200, description = "`ended` says how many of each type those were.", body = Object)))]
+#[post("/api/catalog/end-held")]
+pub async fn end_held(app: Data<App>, operator: Operator) -> Result<Json<Value>, Problem> {
+    operator.require_admin()?;
+    Ok(Json(json!({ "ended": app.router.subscriptions.end_held().await? })))
 }
 
 #[derive(Deserialize, ToSchema)]

@@ -8,6 +8,7 @@ use clap::{Args, Subcommand};
 use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 
+use super::held;
 use crate::agent::Client;
 use crate::terminal::{self, cell, fields, json_line, say, table};
 
@@ -121,6 +122,8 @@ pub enum Subscriptions {
     },
     /// End it without telling its client
     Delete { id: String },
+    /// End all that are held because the catalog in force does not allow them
+    EndHeld,
 }
 
 #[derive(Args)]
@@ -325,6 +328,11 @@ impl Admin {
                     format!("Sent. To see the attempt: rookery events show {}", cell(&queued["eventId"]))
                 })
                 .await
+            }
+            Subscriptions::EndHeld => {
+                let describe =
+                    |answer: &Value| format!("Subscriptions ended: {}.", held::describe(&held::of(&answer["ended"])));
+                self.act("/api/catalog/end-held", &json!({}), describe).await
             }
             Subscriptions::Delete { id } => self.delete(&target(PATH, &id, &[]), "Deleted.").await,
         }

@@ -2,6 +2,7 @@
 
 mod demo;
 mod emit;
+mod held;
 mod manage;
 mod serve;
 mod setup;
@@ -74,7 +75,7 @@ enum Command {
         #[arg(long)]
         source: Option<setup::Starter>,
     },
-    /// Check a configuration, and list every mistake with its line
+    /// Check a configuration: list every mistake with its line, and the subscriptions that it would hold
     Check,
     /// List, make and revoke the logins of MCP clients
     Logins(Group<manage::Logins>),
@@ -134,7 +135,7 @@ async fn run(Cli { command, common, public_url }: Cli) -> Result<()> {
         }
         Command::Demo { keep } => demo::demo(keep).await,
         Command::Init { source } => setup::init(&origin, source),
-        Command::Check => setup::check(&origin),
+        Command::Check => setup::check(&origin, &common.target()).await,
         Command::Logins(group) => admin()?.logins(group.command).await,
         Command::SourceKeys(group) => admin()?.keys("/api/source-keys", group.command).await,
         Command::OperatorKeys(group) => admin()?.keys("/api/operator-keys", group.command).await,
@@ -145,7 +146,16 @@ async fn run(Cli { command, common, public_url }: Cli) -> Result<()> {
         Command::Reload => {
             admin()?
                 .act("/api/catalog/reload", &json!({}), |answer| {
-                    format!("The catalog is in force, with {} types.", answer["types"])
+                    let mut text = format!("The catalog is in force, with {} types.", answer["types"]);
+                    let held = held::of(&answer["held"]);
+                    if !held.is_empty() {
+                        text += &format!(
+                            "\nSubscriptions that it does not allow, and that are held: {}.\n\
+                             Put their types back and reload, or end them with `rookery subscriptions end-held`.",
+                            held::describe(&held)
+                        );
+                    }
+                    text
                 })
                 .await
         }

@@ -5,9 +5,10 @@ use std::path::Path;
 
 use anyhow::{Context, Result};
 
+use crate::agent::Target;
 use crate::config;
 use crate::config::Origin;
-use crate::terminal::say;
+use crate::terminal::{printable, say};
 
 #[derive(Clone, Copy, clap::ValueEnum)]
 pub enum Starter {
@@ -56,7 +57,7 @@ pub fn init(origin: &Origin, starter: Option<Starter>) -> Result<()> {
     say(format_args!("Wrote {} with {} event types.\n\n{steps}", file.display(), config.catalog.types().len()))
 }
 
-pub fn check(origin: &Origin) -> Result<()> {
+pub async fn check(origin: &Origin, target: &Target) -> Result<()> {
     let config = config::load(origin)?;
     // A file is often checked where its secrets are not, so these do not make it wrong.
     let sources = config.sources.iter().map(|source| crate::sources::Provider::new(source).err());
@@ -70,7 +71,14 @@ pub fn check(origin: &Origin) -> Result<()> {
         config.catalog.types().len(),
         config.sources.len(),
         config.endpoints.len()
-    ))
+    ))?;
+    match super::held::foresee(target, &config.catalog).await {
+        Ok(effects) => effects.into_iter().try_for_each(say),
+        Err(error) => {
+            eprintln!("note: its effect on subscriptions is not known, because {}", printable(&format!("{error:#}")));
+            Ok(())
+        }
+    }
 }
 
 pub async fn migrate(origin: &Origin) -> Result<()> {

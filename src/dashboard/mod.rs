@@ -189,7 +189,7 @@ impl Visit<'_> {
     fn tone(&self, status: &str) -> &'static str {
         match status {
             "active" | "delivered" | "accepted" => "good",
-            "failing" | "retrying" | "suspended" | "declined" | "too_large" => "warn",
+            "failing" | "retrying" | "suspended" | "held" | "declined" | "too_large" => "warn",
             "down" | "given_up" | "expired" | "stale" => "bad",
             _ => "soft",
         }

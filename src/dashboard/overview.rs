@@ -5,7 +5,7 @@ use std::sync::Arc;
 use askama::Template;
 use rookery_actors::model::catalog::{Catalog, EventType};
 use rookery_actors::model::history::Verdict;
-use rookery_actors::router::Topic;
+use rookery_actors::router::{Held, Topic};
 
 use super::charts::Chart;
 use super::{Outcome, Visit, show};
@@ -21,6 +21,7 @@ struct Overview<'a> {
     charts: Vec<Chart>,
     refusals: Vec<RefusalView>,
     trouble: Option<String>,
+    held: Held,
 }
 
 pub(super) async fn overview(v: &Visit<'_>) -> Outcome {
@@ -29,11 +30,21 @@ pub(super) async fn overview(v: &Visit<'_>) -> Outcome {
     refusals.truncate(5);
     let trouble =
         router.reader().log.health().await.err().map(|error| crate::web::problem::Problem::from(error).detail);
-    let mut page = Overview { v, tiles: Vec::new(), span: String::new(), charts: Vec::new(), refusals, trouble };
+    let mut page = Overview {
+        v,
+        tiles: Vec::new(),
+        span: String::new(),
+        charts: Vec::new(),
+        refusals,
+        trouble,
+        held: Held::new(),
+    };
     // The figures cover all workspaces.
     if v.operator.workspace().is_none() {
         let (bounds, (span, charts)) = (router.reader().log.bounds().await?, v.state.samples.charts());
         (page.span, page.charts) = (humantime::format_duration(span).to_string(), charts);
+        // The trouble above tells of a store that is away.
+        page.held = router.subscriptions.held().await.unwrap_or_default();
         page.tiles = vec![
             ("Webhooks", metrics.subscriptions.get().to_string()),
             ("Open streams", metrics.streams.get().to_string()),

@@ -119,9 +119,13 @@ fn an_operator_key_reaches_one_workspace() {
     operate("POST", "/api/source-keys", json!({ "name": "x", "workspace": "*" })).refused(403, "only");
     operate("POST", "/api/logins", json!({ "name": "x", "scopes": [], "organization": "default" }))
         .refused(403, "admin key");
-    for (method, path) in
-        [("GET", "/metrics"), ("GET", "/api/operator-keys"), ("POST", "/api/catalog/reload"), ("POST", "/api/backups")]
-    {
+    for (method, path) in [
+        ("GET", "/metrics"),
+        ("GET", "/api/operator-keys"),
+        ("POST", "/api/catalog/reload"),
+        ("POST", "/api/catalog/end-held"),
+        ("POST", "/api/backups"),
+    ] {
         operate(method, path, Value::Null).refused(403, "admin key");
     }
     rig.admin("DELETE", &format!("/api/operator-keys/{}", made["id"].as_str().unwrap()), Value::Null).expect(204);

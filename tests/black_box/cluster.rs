@@ -220,6 +220,25 @@ fn a_type_that_one_node_has_gained_can_be_subscribed_to_at_once() {
 
 #[test]
 #[ignore = "needs PostgreSQL"]
+fn one_confirmation_ends_the_held_subscriptions_of_every_node() {
+    let cluster = Cluster::start(2, &[]);
+    let paths = cluster.subscribe_many(&cluster.rig.agent().in_final());
+    std::fs::write(cluster.rig.process.path("config.toml"), SHIPPED).unwrap();
+    let reload = |url: &String| http::call("POST", url, ADMIN_KEY, &json!({})).expect(200)["held"].take();
+    let urls = cluster.urls("/api/catalog/reload");
+    urls.iter().for_each(|url| drop(reload(url)));
+    cluster.wait_for_balance(2);
+    until("all to be held", || (reload(&urls[0]) == json!({ NOTE: 24 })).then_some(()));
+    // A partition that is just then between two nodes is missed.
+    until("all to end", || {
+        cluster.rig.admin("POST", "/api/catalog/end-held", json!({})).expect(200);
+        cluster.rig.subscriptions().is_empty().then_some(())
+    });
+    paths.iter().for_each(|path| assert_eq!(cluster.rig.hook.wait(path, 1)[0].json["type"], "terminated"));
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
 fn a_node_that_was_frozen_through_a_revocation_pushes_nothing_more() {
     let cluster = Cluster::start(2, &[]);
     let agent = cluster.rig.agent();

@@ -10,6 +10,10 @@ fn reload(rig: &Rig) -> Reply {
     rig.admin("POST", "/api/catalog/reload", Value::Null)
 }
 
+fn end_held(rig: &Rig) -> Value {
+    rig.admin("POST", "/api/catalog/end-held", Value::Null).expect(200)["ended"].take()
+}
+
 #[test]
 fn listeners_hear_of_a_reload_and_a_bad_file_changes_nothing() {
     let rig = Rig::new(&[]);
@@ -39,14 +43,16 @@ fn listeners_hear_of_a_reload_and_a_bad_file_changes_nothing() {
 }
 
 #[test]
-fn a_removed_filter_ends_the_subscriptions_and_streams_that_use_it() {
+fn a_removed_filter_ends_the_streams_that_use_it_and_after_a_confirmation_the_subscriptions() {
     let rig = Rig::new(&[]);
     let agent = rig.agent().in_final();
     let kept = agent.subscribe(&with(&rig.notes("/kept"), "/arguments/tag", "x"));
     agent.subscribe(&with(&rig.notes("/ended"), "/arguments/topic", "a"));
     let mut stream = agent.stream("events/stream", &json!({ "name": NOTE, "arguments": { "topic": "a" } }));
     write_catalog(&rig, &NOTE_TYPE.replace("filters.topic", "filters.author"));
-    assert_eq!(reload(&rig).expect(200)["changed"], true);
+    assert_eq!(reload(&rig).expect(200), json!({ "changed": true, "types": 6, "held": { NOTE: 1 } }));
+    assert_eq!(rig.subscriptions().len(), 2);
+    assert_eq!(end_held(&rig), json!({ NOTE: 1 }));
     for error in [&rig.hook.wait("/ended", 1)[0].json["error"], &stream.nth(1).unwrap()["params"]["error"]] {
         assert_eq!(
             (&error["code"], &error["data"]),
@@ -59,7 +65,7 @@ fn a_removed_filter_ends_the_subscriptions_and_streams_that_use_it() {
 }
 
 #[test]
-fn a_removed_type_ends_its_subscriptions_on_a_reload_and_on_a_start() {
+fn a_confirmation_ends_the_subscriptions_of_a_type_that_a_reload_or_a_start_has_removed() {
     for is_restart in [false, true] {
         let mut rig = Rig::new(&[]);
         rig.agent().subscribe(&rig.notes("/draft"));
@@ -70,6 +76,8 @@ fn a_removed_type_ends_its_subscriptions_on_a_reload_and_on_a_start() {
         } else {
             drop(reload(&rig).expect(200))
         }
+        assert!(rig.subscriptions().len() == 2 && rig.hook.posts("/final").is_empty());
+        assert_eq!(end_held(&rig), json!({ NOTE: 2 }));
         let terminated = &rig.hook.wait("/final", 1)[0].json;
         assert_eq!(
             (&terminated["type"], &terminated["error"]["code"], &terminated["error"]["data"]),
@@ -77,6 +85,83 @@ fn a_removed_type_ends_its_subscriptions_on_a_reload_and_on_a_start() {
         );
         assert!(rig.subscriptions().is_empty() && rig.hook.posts("/draft").is_empty());
     }
+}
+
+#[test]
+fn a_start_without_the_configuration_keeps_subscriptions_and_their_backlog() {
+    let mut rig = Rig::new(&[SLOW_RETRY, ("CALLBACKS__PACE", "1h")]);
+    rig.hook.on("/a", |_| status(503));
+    let agent = rig.agent().in_final();
+    let id = agent.subscribe(&rig.notes("/a"));
+    let events = rig.many(500, &json!({}));
+    rig.actor_when(&id, "paced", true);
+    std::fs::remove_file(rig.process.path("config.toml")).unwrap();
+    rig.restart(Signal::TERM);
+    let tried = rig.hook.posts("/a").len();
+    rig.hook.on("/a", |_| status(200));
+
+    until("a warning", || {
+        rig.process.log().lines().find(|line| line.contains("are held") && line.contains(NOTE)).map(drop)
+    });
+    assert_eq!(rig.actor(&id)["status"], "held");
+    agent.fails("events/subscribe", &rig.notes("/a"), -32023);
+    rig.admin("POST", &format!("/api/subscriptions/{id}/test"), json!({})).refused(409, "held");
+    assert_eq!(rig.get(&format!("/api/events/{}?subscription={id}", events[499]))["explanation"]["reason"], "held");
+    let signed_in = http::post_form(&rig.url("/dashboard/sign-in"), &[], &[("key", ADMIN_KEY)]);
+    let page = |path: &str| http::send("GET", &rig.url(path), &[("cookie", &signed_in.cookie())], "").text;
+    assert!(page("/dashboard").contains("Held webhooks of note.added: 1"));
+    assert!(page(&format!("/dashboard/webhooks/{id}")).contains("missing from the catalog"));
+    rig.checkpoint();
+    assert_eq!(rig.hook.posts("/a").len(), tried);
+
+    write_catalog(&rig, NOTE_TYPE);
+    rig.restart(Signal::KILL);
+    until("every event", || (rig.counted("delivered") == 500).then_some(()));
+    assert_eq!((rig.hook.posts("/a").len(), &rig.actor(&id)["status"]), (tried + 500, &json!("active")));
+}
+
+#[test]
+fn a_held_subscription_gets_what_came_meanwhile_once_the_mistake_is_undone() {
+    for (right, wrong) in [("filters.topic", "filters.topci"), ("notes:read", "notes:raed")] {
+        for is_killed in [false, true] {
+            let mut rig = Rig::new(&[]);
+            for agent in [rig.agent(), rig.agent().in_final()] {
+                agent.subscribe(&with(&rig.notes("/a"), "/arguments/topic", "a"));
+            }
+            rig.checkpoint();
+            write_catalog(&rig, &NOTE_TYPE.replace(right, wrong));
+            assert!(rig.process.run(&["check"]).1.contains(": 2 (note.added: 2)."), "{wrong}");
+            assert!(rig.process.run(&["reload"]).1.contains("are held: 2 (note.added: 2)."));
+            assert_eq!(column(&rig.get("/api/subscriptions")["data"], "status"), ["held"; 2]);
+            rig.emit(NOTE, "match", json!({ "topic": "a" }));
+            rig.emit(NOTE, "miss", json!({ "topic": "b" }));
+            rig.checkpoint();
+            if is_killed {
+                rig.restart(Signal::KILL);
+            }
+            assert!(rig.hook.posts("/a").is_empty());
+
+            write_catalog(&rig, NOTE_TYPE);
+            assert_eq!(reload(&rig).expect(200)["held"], json!({}));
+            assert_eq!(rig.process.run(&["subscriptions", "end-held"]).1, "Subscriptions ended: 0.\n");
+            rig.settle();
+            assert_eq!(rig.hook.ids("/a"), ["match"; 2]);
+        }
+    }
+}
+
+#[test]
+fn a_held_subscription_still_ends_with_its_login_or_by_its_client() {
+    let rig = Rig::new(&[]);
+    let (revoked, leaving) = (rig.agent().in_final(), rig.agent());
+    revoked.subscribe(&rig.notes("/revoked"));
+    leaving.subscribe(&rig.notes("/leaving"));
+    write_catalog(&rig, "");
+    reload(&rig).expect(200);
+    rig.revoke(&revoked);
+    leaving.call("events/unsubscribe", &rig.notes("/leaving"));
+    assert_eq!(rig.hook.wait("/revoked", 1)[0].json["error"]["data"]["reason"], "revoked");
+    assert_eq!((rig.subscriptions(), end_held(&rig)), (vec![], json!({})));
 }
 
 #[test]

@@ -12,7 +12,7 @@ use super::index::Slot;
 use crate::model::cursor::Position;
 use crate::model::event::Event;
 use crate::model::selector::Selector;
-use crate::model::subscription::{Partitions, SubscriptionId};
+use crate::model::subscription::{Partitions, Subscription, SubscriptionId};
 use crate::store::{Row, Saved};
 use crate::subscription::{Died, Launch, Live, Mail};
 
@@ -292,6 +292,18 @@ impl Handler<Revisions> for Registry {
         MessageResult(
             self.members.iter().map(|(_, member)| (member.live.record.id, member.live.record.revision)).collect(),
         )
+    }
+}
+
+#[derive(Message)]
+#[rtype("Vec<Arc<Subscription>>")]
+pub struct ListHeld;
+
+impl Handler<ListHeld> for Registry {
+    type Result = Vec<Arc<Subscription>>;
+
+    fn handle(&mut self, _: ListHeld, _: &mut Context<Self>) -> Self::Result {
+        self.held.iter().map(|slot| self.members[*slot as usize].live.record.clone()).collect()
     }
 }
 

@@ -14,6 +14,7 @@ use std::time::Duration;
 
 use actix::{Actor, Addr, ArbiterHandle, AsyncContext, Context, MailboxError, Recipient};
 use dashmap::DashMap;
+use rustc_hash::FxHashSet;
 use slab::Slab;
 use smallvec::SmallVec;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot};
@@ -87,6 +88,7 @@ pub struct Registry {
     members: Slab<Member>,
     index: Index,
     parked: Parked,
+    held: FxHashSet<Slot>,
     streams: Slab<(Selector, Keys, Arc<Notify>)>,
     stream_index: Index,
     routed: Position,
@@ -123,6 +125,7 @@ impl Registry {
                 members: Slab::new(),
                 index: Index::default(),
                 parked: Parked::default(),
+                held: FxHashSet::default(),
                 streams: Slab::new(),
                 stream_index: Index::default(),
                 routed,
@@ -213,7 +216,7 @@ impl Registry {
     fn launch(&mut self, launch: Launch, restarts: u32) {
         self.incarnations += 1;
         let (live, shared, routed) = (launch.live.clone(), self.shared.clone(), self.routed);
-        let is_watched = restarts > 0 || launch.progress.is_some() || launch.saved < routed;
+        let is_watched = restarts > 0 || launch.progress.is_some() || launch.saved < routed || live.is_held();
         // An actor that panics again and again waits longer each time, but answers checkpoints meanwhile.
         let back_off = Duration::from_millis(100) * restarts.saturating_sub(1).min(300);
         let guard = (self.died.clone(), self.incarnations);
@@ -224,6 +227,7 @@ impl Registry {
 
         let slot = self.members.vacant_key() as Slot;
         self.actors.0.insert(live.record.id, Handle { slot, restarts, address: address.clone() });
+        self.held.extend(live.is_held().then_some(slot));
         let (keys, matched) = Default::default();
         let mut member = Member { address, live, keys, incarnation: self.incarnations, matched, is_watched: false };
         member.enter(&mut self.index, slot);
@@ -236,6 +240,13 @@ impl Registry {
 
     fn update(&mut self, slot: Slot, live: Arc<Live>) {
         self.withdraw(slot);
+        if live.is_held() {
+            // No checkpoint may pass it without its row, which says from where it has missed events.
+            self.watch(slot);
+            self.held.insert(slot);
+        } else {
+            self.held.remove(&slot);
+        }
         let member = &mut self.members[slot as usize];
         member.live = live.clone();
         member.enter(&mut self.index, slot);
@@ -246,6 +257,7 @@ impl Registry {
     fn remove(&mut self, id: SubscriptionId, reply: Option<oneshot::Sender<Saved>>) -> u32 {
         let Some((_, handle)) = self.actors.0.remove(&id) else { return 0 };
         self.withdraw(handle.slot);
+        self.held.remove(&handle.slot);
         self.members.remove(handle.slot as usize).address.do_send(Mail::Stop { routed: self.routed, reply });
         self.shared.metrics.subscriptions.set(self.members.len() as i64);
         handle.restarts

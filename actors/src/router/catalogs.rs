@@ -1,6 +1,6 @@
-//! The catalog in force, and the layouts that its types have had.
+//! The catalog in force, and the layouts and scopes that its types have had.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use arc_swap::ArcSwap;
@@ -34,11 +34,29 @@ impl Record for Layouts {
     }
 }
 
-/// Stores the catalog's layouts before any event can have them.
-pub async fn with_layouts(directory: &Directory, mut catalog: Catalog) -> StoreResult<Arc<Catalog>> {
+/// The scopes that types have had.
+#[derive(Default, Serialize, Deserialize)]
+struct Scopes(BTreeMap<String, BTreeSet<String>>);
+
+impl Record for Scopes {
+    const KIND: &str = "scopes";
+
+    fn id(&self) -> &str {
+        "all"
+    }
+}
+
+/// Stores the catalog's layouts and scopes before any event or subscription can have them, and learns the earlier ones.
+pub async fn with_history(directory: &Directory, mut catalog: Catalog) -> StoreResult<Arc<Catalog>> {
     let share = |known: Option<Layouts>| {
         let mut known = known.unwrap_or_default();
         catalog.share_layouts(&mut known.0);
+        Some(known)
+    };
+    directory.update("all", share).await?;
+    let share = |known: Option<Scopes>| {
+        let mut known = known.unwrap_or_default();
+        catalog.share_scopes(&mut known.0);
         Some(known)
     };
     directory.update("all", share).await?;

@@ -9,9 +9,10 @@ use tokio::sync::oneshot;
 
 use super::drops::Unsettled;
 use super::endings::{Ended, Endings};
+use super::judge::Occasion;
 use super::notices::{Notice, Notices};
 use super::open_streams::OpenStreams;
-use super::owner::Owner;
+use super::owner::{Held, Owner};
 use super::recorder::Recorder;
 use crate::model::cursor::Position;
 use crate::model::subscription::SubscriptionId;
@@ -51,6 +52,10 @@ pub enum Command {
     WriteHistory,
     /// To every router: events may now have a layout that is not in its own catalog.
     LearnLayouts,
+    /// To every router: the subscriptions that it holds for want of their type.
+    Held,
+    /// To every router: those end now.
+    EndHeld,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -64,6 +69,7 @@ pub enum Reply {
     Ids(Vec<SubscriptionId>),
     Ended(Vec<Ended>),
     Notices(Vec<Notice>),
+    Held(Held),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -99,7 +105,7 @@ impl Commands {
     /// Carries out a command on this router.
     pub async fn execute(&self, command: &Command) -> StoreResult<Reply> {
         Ok(match *command {
-            Command::Refresh(id, ref ended) => match self.owner.refresh(id, None).await? {
+            Command::Refresh(id, ref ended) => match self.owner.refresh(id, Occasion::Routine).await? {
                 true => {
                     self.owner.drops.count(ended.clone());
                     self.inspect_here(id, 0).await
@@ -129,6 +135,8 @@ impl Commands {
             Command::WriteHistory => self.recorder.write_history().await.map(|()| Reply::Nothing)?,
             Command::LearnLayouts => self.owner.put_in_force(None).await.map(|_| Reply::Nothing)?,
             Command::Streams { ref login } => Reply::Count(self.open_streams.count(login)),
+            Command::Held => Reply::Held(self.owner.held().await?),
+            Command::EndHeld => Reply::Held(self.owner.end_held().await?),
             Command::Notices => Reply::Notices(self.notices.list()),
             Command::Ended { id, ref workspace, limit } => {
                 Reply::Ended(self.endings.list(id, workspace.as_deref(), limit))

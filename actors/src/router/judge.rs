@@ -2,7 +2,7 @@
 
 use serde_json::json;
 
-use crate::model::catalog::Catalog;
+use crate::model::catalog::{Catalog, EventType};
 use crate::model::login::Login;
 use crate::model::refusal::Refusal;
 use crate::model::selector::Selector;
@@ -16,8 +16,24 @@ pub enum Judgement {
     Remove(Option<Refusal>),
 }
 
-pub fn judge(record: &Subscription, login: Option<&Login>, catalog: &Catalog, now: Moment) -> Judgement {
-    if now >= record.lease_end {
+/// Why a subscription is looked at.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Occasion {
+    Routine,
+    /// This generation has sent its `terminated` body.
+    Finished(u64),
+    /// An operator has confirmed that it is to end if it is held.
+    EndHeld,
+}
+
+pub fn judge(
+    record: &Subscription,
+    login: Option<&Login>,
+    catalog: &Catalog,
+    occasion: Occasion,
+    now: Moment,
+) -> Judgement {
+    if now >= record.lease_end || occasion == Occasion::Finished(record.generation) {
         return Judgement::Remove(None);
     }
     if !record.takes_room() {
@@ -26,19 +42,31 @@ pub fn judge(record: &Subscription, login: Option<&Login>, catalog: &Catalog, no
     match (reselect(catalog, login, &record.name, &record.arguments), &record.status) {
         (Ok(selector), Status::Active) => Judgement::Run(Some(selector)),
         (Ok(_), _) => Judgement::Restart(Status::Active, None),
+        (Err(_), Status::Suspended) => Judgement::Run(None),
+        (Err(_), _) if occasion != Occasion::EndHeld && login.is_some_and(|login| is_held(record, login, catalog)) => {
+            Judgement::Run(None)
+        }
         (Err(refusal), _) if record.dialect.sends_control_bodies() => {
             let body = format!(r#"{{"type":"terminated","error":{}}}"#, json!(record.dialect.error(&refusal)));
             Judgement::Restart(Status::Terminating(body.into()), Some(refusal))
         }
         (Err(refusal @ (Refusal::UnknownEvent(_) | Refusal::SchemaChanged)), _) => Judgement::Remove(Some(refusal)),
-        (Err(_), Status::Suspended) => Judgement::Run(None),
         (Err(_), _) => Judgement::Restart(Status::Suspended, None),
     }
 }
 
+/// Whether it is the catalog that stands in a subscription's way, and not its login: the type is gone, no longer takes
+/// the arguments, or has another scope. That may be a mistake in a file, so the subscription is kept with its backlog.
+pub fn is_held(record: &Subscription, login: &Login, catalog: &Catalog) -> bool {
+    let has_earlier_scope =
+        |kind: &EventType| !login.holds(&kind.scope) && kind.earlier_scopes.iter().any(|scope| login.holds(scope));
+    Selector::stored(catalog, &record.workspace, &record.name, &record.arguments)
+        .is_none_or(|selector| has_earlier_scope(&selector.kind))
+}
+
 /// The selector for arguments that were once accepted, or why they no longer are.
 pub fn reselect(catalog: &Catalog, login: Option<&Login>, name: &str, arguments: &str) -> Result<Selector, Refusal> {
-    let kind = catalog.get(name)?;
-    let selector = login.ok_or(Refusal::Revoked)?.select(kind, &serde_json::from_str(arguments).unwrap_or_default());
+    let login = login.ok_or(Refusal::Revoked)?;
+    let selector = login.select(catalog.get(name)?, &serde_json::from_str(arguments).unwrap_or_default());
     selector.map_err(|refusal| if matches!(refusal, Refusal::Invalid(_)) { Refusal::SchemaChanged } else { refusal })
 }

@@ -10,6 +10,7 @@ use tokio::time::MissedTickBehavior;
 use tokio_util::sync::DropGuard;
 
 use super::background::CHANGES_AT_ONCE;
+use super::judge::Occasion;
 use super::owner::Owner;
 use super::recorder::Recorder;
 use crate::failure_log::FailureLog;
@@ -36,7 +37,9 @@ pub struct Maintenance {
 impl Maintenance {
     pub async fn run(self, mut overs: mpsc::UnboundedReceiver<(SubscriptionId, Option<u64>)>) {
         // An actor that is still there a second later says so again, so a failure here needs no retry.
-        let reap = async |(id, finished)| drop(self.owner.refresh(id, finished).await);
+        let reap = async |(id, finished): (_, Option<u64>)| {
+            drop(self.owner.refresh(id, finished.map_or(Occasion::Routine, Occasion::Finished)).await)
+        };
         let mut clocks = (Instant::now(), Moment::now());
         let watch_clock = async || {
             let (monotonic, wall) = std::mem::replace(&mut clocks, (Instant::now(), Moment::now()));

@@ -24,7 +24,7 @@ use tokio::sync::{mpsc, watch};
 use tokio_util::sync::CancellationToken;
 
 use self::background::Retrier;
-use self::catalogs::{Catalogs, with_layouts};
+use self::catalogs::{Catalogs, with_history};
 pub use self::commands::{Command, Commands, Inspection, Peers, Reply};
 use self::drops::Drops;
 pub use self::endings::Ended;
@@ -34,7 +34,7 @@ use self::maintenance::Maintenance;
 pub use self::notices::{Notice, Notices, Topic};
 use self::open_streams::OpenStreams;
 pub use self::open_streams::StreamInfo;
-pub use self::owner::Owner;
+pub use self::owner::{Held, Owner};
 pub use self::publish::Acceptance;
 pub use self::recorder::Recorder;
 pub use self::streams::{Frame, Stream, StreamSlot, Streams};
@@ -88,7 +88,7 @@ impl Router {
     pub async fn start(parts: Parts) -> StoreResult<Self> {
         let Parts { settings, catalog, log, state, dialer, metrics, peers } = parts;
         let directory = Directory(state.clone());
-        let catalogs = Arc::new(Catalogs::new(with_layouts(&directory, catalog).await?));
+        let catalogs = Arc::new(Catalogs::new(with_history(&directory, catalog).await?));
         let routed = state.routed().await?;
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let arbiters: Vec<_> = (0..cores).map(|_| Arbiter::new().handle()).collect();
@@ -169,10 +169,10 @@ impl Router {
         publish::publish(&self.shared, events).await
     }
 
-    /// Puts a new catalog in force, ends what it no longer allows, and says whether anything changed.
+    /// Puts a new catalog in force, holds the subscriptions that it does not allow, and says whether anything changed.
     pub async fn reload(&self, catalog: Catalog) -> StoreResult<bool> {
         if let Some(peers) = &self.commands.peers {
-            with_layouts(self.directory(), catalog.clone()).await?;
+            with_history(self.directory(), catalog.clone()).await?;
             peers.ask_others(&Command::LearnLayouts).await?;
         }
         self.owner.put_in_force(Some(catalog)).await

@@ -3,7 +3,7 @@
 //! Every change goes the same way: write to the store, then refresh. A crash between the two is harmless,
 //! because adopting a subscription judges it exactly as a refresh does.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -13,24 +13,33 @@ use futures_util::{StreamExt, TryStreamExt};
 use tokio::sync::{Mutex, oneshot};
 
 use super::background::{CHANGES_AT_ONCE, change_all, detached};
-use super::catalogs::{Catalogs, with_layouts};
+use super::catalogs::{Catalogs, with_history};
 use super::drops::{Drops, Unsettled};
 use super::endings::Endings;
-use super::judge::{Judgement, judge};
+use super::judge::{Judgement, Occasion, judge};
 use super::locks::Locks;
 use super::open_streams::OpenStreams;
 use super::recorder::Recorder;
-use crate::model::catalog::{Catalog, EventType};
+use crate::model::catalog::Catalog;
 use crate::model::login::Login;
 use crate::model::refusal::Refusal;
 use crate::model::subscription::{Partitions, Subscription, SubscriptionId, tag};
 use crate::model::time::Moment;
-use crate::registry::{Apply, GetRouting, Registry, Revisions, Routing};
+use crate::registry::{Apply, GetRouting, ListHeld, Registry, Revisions, Routing};
 use crate::shared::Shared;
 use crate::store::{Saved, StoreResult, SubscriptionWrite, Written};
 use crate::subscription::{Launch, Live};
 
 const ADOPTED_AT_ONCE: usize = 2_000;
+
+/// How many subscriptions of each event type are held.
+pub type Held = BTreeMap<String, usize>;
+
+fn count_by_type(records: &[Arc<Subscription>]) -> Held {
+    let mut held = Held::new();
+    records.iter().for_each(|record| *held.entry(record.name.to_string()).or_default() += 1);
+    held
+}
 
 pub struct Owner {
     pub(super) shared: Arc<Shared>,
@@ -59,7 +68,8 @@ impl Owner {
         self.shared.ownership.grant(partitions, until);
     }
 
-    /// Ends what a new catalog no longer allows, and says whether it differs from the old one.
+    /// Holds the subscriptions that a new catalog does not allow, lets go those that it allows again, and says
+    /// whether it differs from the old one.
     /// Without a catalog, the present one is put in force again with the layouts that are stored now.
     pub(super) async fn put_in_force(self: &Arc<Self>, catalog: Option<Catalog>) -> StoreResult<bool> {
         let owner = self.clone();
@@ -67,19 +77,25 @@ impl Owner {
             let Self { shared, catalogs, .. } = &*owner;
             let _reloading = owner.reloading.lock().await;
             let old = catalogs.for_sources.borrow().clone();
-            let new = with_layouts(&shared.directory, catalog.unwrap_or_else(|| Catalog::clone(&old))).await?;
-            let is_kept = |kind: &Arc<EventType>| {
-                new.get(&kind.name).is_ok_and(|now| now.definition == kind.definition && now.layouts == kind.layouts)
+            let new = with_history(&shared.directory, catalog.unwrap_or_else(|| Catalog::clone(&old))).await?;
+            let is_same = |name: &String| match (old.get(name), new.get(name)) {
+                (Ok(old), Ok(new)) => old.definition == new.definition && old.layouts == new.layouts,
+                _ => false,
             };
+            let names = old.types().iter().chain(new.types()).map(|kind| &kind.name);
+            let changed: BTreeSet<_> = names.filter(|name| !is_same(name)).collect();
             catalogs.for_selectors.store(new.clone());
             let partitions = owner.routing().await?.partitions;
-            for kind in old.types().iter().filter(|kind| !is_kept(kind)) {
-                let subscriptions = shared.state.subscriptions(&[tag::name(&kind.name)], None, usize::MAX).await?;
+            for name in &changed {
+                let subscriptions = shared.state.subscriptions(&[tag::name(name)], None, usize::MAX).await?;
                 let own = subscriptions.into_iter().filter(|record| partitions.contain(record.id));
-                change_all(own.map(|record| owner.refresh(record.id, None))).await?;
+                change_all(own.map(|record| owner.refresh(record.id, Occasion::Routine))).await?;
             }
             owner.open_streams.recheck(None);
-            let is_changed = old.types().len() != new.types().len() || !old.types().iter().all(is_kept);
+            let is_changed = !changed.is_empty();
+            if is_changed {
+                owner.warn_of_held().await?;
+            }
             Ok(catalogs.for_sources.send_if_modified(|catalog| {
                 *catalog = new.clone();
                 is_changed
@@ -89,13 +105,12 @@ impl Owner {
     }
 
     /// Returns false if the subscription's partition does not run here.
-    /// `finished` is a generation that has sent its `terminated` body.
-    pub(super) async fn refresh(&self, id: SubscriptionId, finished: Option<u64>) -> StoreResult<bool> {
+    pub(super) async fn refresh(&self, id: SubscriptionId, occasion: Occasion) -> StoreResult<bool> {
         let _refreshing = self.refreshing.lock(id).await;
         if !self.shared.ownership.holds(id) {
             return Ok(false);
         }
-        let (live, ended) = self.settle(id, finished).await?;
+        let (live, ended) = self.settle(id, occasion).await?;
         let (stopped, has_stopped) = oneshot::channel();
         if !self.registry.send(Apply { id, live, stopped }).await? {
             return Ok(false);
@@ -110,16 +125,13 @@ impl Owner {
     async fn settle(
         &self,
         id: SubscriptionId,
-        finished: Option<u64>,
+        occasion: Occasion,
     ) -> StoreResult<(Option<Arc<Live>>, Option<Box<Unsettled>>)> {
         let mut ended = None;
         while let Some(record) = self.shared.state.subscription(id).await? {
             let login = self.shared.directory.login(&record.login).await?;
-            let judgement = if finished == Some(record.generation) {
-                Judgement::Remove(None)
-            } else {
-                judge(&record, login.as_ref(), &self.catalogs.for_selectors.load(), Moment::now())
-            };
+            let catalog = self.catalogs.for_selectors.load_full();
+            let judgement = judge(&record, login.as_ref(), &catalog, occasion, Moment::now());
             let (new, cause) = match judgement {
                 Judgement::Run(selector) => return Ok((Some(Live::new(record, selector)), ended)),
                 Judgement::Restart(status, cause) => {
@@ -168,7 +180,7 @@ impl Owner {
         while stored.peek().is_some() {
             let (mut launches, mut unsettled, now) = (Vec::new(), Vec::new(), Moment::now());
             for Saved { subscription: record, progress, routed } in stored.by_ref().take(ADOPTED_AT_ONCE) {
-                match judge(&record, self.login_of(&record, &mut logins).await?, &catalog, now) {
+                match judge(&record, self.login_of(&record, &mut logins).await?, &catalog, Occasion::Routine, now) {
                     Judgement::Run(selector) => {
                         launches.push(Launch { live: Live::new(record, selector), progress, saved: routed })
                     }
@@ -176,7 +188,7 @@ impl Owner {
                 }
             }
             let resettle = async |id| {
-                let (live, ended) = self.settle(id, None).await?;
+                let (live, ended) = self.settle(id, Occasion::Routine).await?;
                 self.drops.count(ended);
                 let saved = self.shared.state.saved(id).await?;
                 StoreResult::Ok(live.zip(saved).map(|(live, saved)| Launch {
@@ -190,9 +202,35 @@ impl Owner {
             launches.extend(resettled.into_iter().flatten());
             self.recorder.adopt(launches, Partitions::default()).await?;
         }
+        self.warn_of_held().await?;
         // If this fails, so does its next run in a second, which logs that.
         let _ = self.recorder.measure_backlog().await;
         self.recorder.adopt(Vec::new(), partitions).await
+    }
+
+    /// The subscriptions that are held here.
+    pub(super) async fn held(&self) -> StoreResult<Held> {
+        Ok(count_by_type(&self.registry.send(ListHeld).await?))
+    }
+
+    /// Ends them, and says which they were.
+    pub(super) async fn end_held(&self) -> StoreResult<Held> {
+        let _reloading = self.reloading.lock().await;
+        let records = self.registry.send(ListHeld).await?;
+        change_all(records.iter().map(|record| self.refresh(record.id, Occasion::EndHeld))).await?;
+        Ok(count_by_type(&records))
+    }
+
+    async fn warn_of_held(&self) -> StoreResult<()> {
+        for (name, subscriptions) in self.held().await? {
+            tracing::warn!(
+                name,
+                subscriptions,
+                "subscriptions are held, because their event type is missing or has other filters or another scope; \
+                 put it back and reload, or end them with `rookery subscriptions end-held`"
+            );
+        }
+        Ok(())
     }
 
     /// Refreshes what runs here and no longer agrees with the store, as when a router died between the two steps.
@@ -205,10 +243,10 @@ impl Owner {
             // A pin is part of the selector, and can change while the record does not.
             let is_current = running.remove(&record.id) == Some(record.revision)
                 && login.is_none_or(|login| login.only.is_empty())
-                && matches!(judge(&record, login, &catalog, Moment::now()), Judgement::Run(_));
+                && matches!(judge(&record, login, &catalog, Occasion::Routine, Moment::now()), Judgement::Run(_));
             stale.extend((!is_current).then_some(record.id));
         }
-        change_all(stale.into_iter().chain(running.into_keys()).map(|id| self.refresh(id, None))).await
+        change_all(stale.into_iter().chain(running.into_keys()).map(|id| self.refresh(id, Occasion::Routine))).await
     }
 
     async fn login_of<'a>(

@@ -7,10 +7,13 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::background::{Retrier, detached};
-use super::commands::{Commands, Inspection};
+use super::commands::{Command, Commands, Inspection, Reply};
 use super::drops::Unsettled;
 use super::endings::Endings;
+use super::judge::is_held;
 use super::locks::Locks;
+use super::owner::Held;
+use crate::model::catalog::Catalog;
 use crate::model::cursor::Cursor;
 use crate::model::dialect::Dialect;
 use crate::model::json;
@@ -249,6 +252,27 @@ impl Subscriptions {
         self.end(id, true).await
     }
 
+    /// The subscriptions that the catalog does not allow, and that wait for it to change or for `end_held`.
+    pub async fn held(&self) -> StoreResult<Held> {
+        Ok(add_up(self.commands.ask_all(Command::Held).await?))
+    }
+
+    pub async fn end_held(&self) -> StoreResult<Held> {
+        let commands = self.commands.clone();
+        detached(async move { Ok(add_up(commands.ask_all(Command::EndHeld).await?)) }).await
+    }
+
+    pub async fn is_held(&self, record: &Subscription, catalog: &Catalog) -> StoreResult<bool> {
+        if record.status != Status::Active {
+            return Ok(false);
+        }
+        // Mostly the login need not be read.
+        let Ok(kind) = catalog.get(&record.name) else { return Ok(true) };
+        let login =
+            if kind.earlier_scopes.is_empty() { None } else { self.shared.directory.login(&record.login).await? };
+        Ok(is_held(record, &login.unwrap_or_default(), catalog))
+    }
+
     async fn end(self: &Arc<Self>, id: SubscriptionId, by_operator: bool) -> StoreResult<bool> {
         let this = self.clone();
         detached(async move {
@@ -279,4 +303,14 @@ impl Subscriptions {
         })
         .await
     }
+}
+
+fn add_up(replies: Vec<Reply>) -> Held {
+    let mut all = Held::new();
+    for reply in replies {
+        if let Reply::Held(held) = reply {
+            held.into_iter().for_each(|(name, count)| *all.entry(name).or_default() += count);
+        }
+    }
+    all
 }

@@ -48,6 +48,11 @@ impl Live {
     pub fn new(record: Arc<Subscription>, selector: Option<Selector>) -> Arc<Self> {
         Arc::new(Self { record, selector, is_stuck: false.into() })
     }
+
+    /// Whether it is active, but waits for a catalog that allows it.
+    pub fn is_held(&self) -> bool {
+        self.selector.is_none() && self.record.status == Status::Active
+    }
 }
 
 pub struct Launch {
@@ -131,7 +136,7 @@ impl SubscriptionActor {
         guard: (Arc<Recipient<Died>>, u64),
     ) -> Self {
         let Launch { live, progress, saved } = launch;
-        let start = if live.selector.is_some() { live.record.start } else { routed };
+        let start = if live.record.status == Status::Active { live.record.start } else { routed };
         let mut machine = Machine::resume(Progress::resume(progress, start, saved), routed);
         machine.back_off(Moment::now(), back_off);
         let mut actor = Self {
@@ -157,7 +162,8 @@ impl SubscriptionActor {
     fn update(&mut self, live: Arc<Live>) {
         self.machine.lease_end = live.record.lease_end;
         self.machine.reports_gaps = live.record.dialect.sends_control_bodies()
-            && live.selector.as_ref().is_some_and(|selector| selector.kind.replay);
+            && live.selector.as_ref().map_or(live.is_held(), |selector| selector.kind.replay);
+        self.machine.backlog.set_held(live.is_held());
         self.is_over = false;
         self.sender.live.replace(live);
     }
@@ -321,7 +327,7 @@ impl Handler<Mail> for SubscriptionActor {
                 self.machine.backlog.passed(count, after, through);
             }
             Mail::Update { live, routed } => {
-                self.machine.backlog.routed(&[], routed);
+                self.machine.backlog.advance(routed);
                 self.update(live);
             }
             Mail::Snapshot(reply) => drop(reply.send((self.id(), self.snapshot()))),

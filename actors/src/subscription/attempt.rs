@@ -56,7 +56,7 @@ impl From<StoreError> for Unsent {
 pub async fn find_oldest(sender: Rc<Sender>, Search { after, through }: Search, limit: usize) -> Done {
     let live = sender.live.borrow().clone();
     let Some(selector) = &live.selector else {
-        return Done::FoundOldest(Some(Found { positions: Vec::new(), through, trimmed: None }));
+        return Done::FoundOldest((!live.is_held()).then(|| Found { positions: Vec::new(), through, trimmed: None }));
     };
     let found = sender.shared.reader.candidates(selector, after + 1..=through, store::Order::OldestFirst, limit).await;
     let trimmed = sender.shared.reader.log.watch().borrow().trimmed.min(through);
@@ -142,6 +142,7 @@ impl Sender {
         let (Order { attempt, watermark, stale_before, .. }, log) = (order, &self.shared.reader.log);
         let live = self.live.borrow().clone();
         let selector = match (attempt.kind, &live.selector, &live.record.status) {
+            _ if live.is_held() => return Err(Unsent::Postponed),
             (Kind::Event | Kind::Redelivery, Some(selector), _) => selector,
             (Kind::Gap, ..) if live.record.dialect.sends_control_bodies() => {
                 let cursor = log.epochs().cursor(attempt.position);

@@ -19,6 +19,8 @@ pub struct Backlog {
     /// Matching events after this position are only in the log.
     behind: Option<Position>,
     is_searching: bool,
+    /// While it is held, routing tells it of no match, so it stays behind.
+    is_held: bool,
     /// Events that probes have taken ahead of their turn.
     probed: Vec<Position>,
     count: Count,
@@ -46,7 +48,24 @@ impl Backlog {
             }
             self.count.value += 1;
         }
+        self.advance(through);
+    }
+
+    /// Takes word that routing has told it all that it is going to, up to `through`.
+    pub fn advance(&mut self, through: Position) {
         self.seen = self.seen.max(through);
+    }
+
+    pub fn set_held(&mut self, is_held: bool) {
+        self.is_held = is_held;
+        if is_held {
+            self.behind.get_or_insert(self.seen);
+            self.count.is_exact = false;
+        }
+    }
+
+    pub fn is_held(&self) -> bool {
+        self.is_held
     }
 
     /// Takes word that `count` events after `after` and up to `through` have matched, without their positions.
@@ -72,7 +91,7 @@ impl Backlog {
         let Some(Found { positions, through, trimmed }) = found else { return };
         self.has_expired |= trimmed.is_some();
         self.queue.extend(positions.iter().filter(|position| !self.probed.contains(position)));
-        self.behind = (*through < self.seen).then_some(*through);
+        self.behind = (*through < self.seen || self.is_held).then_some(*through);
         self.forget_passed_probes();
     }
 

@@ -82,6 +82,9 @@ impl Machine {
         if now >= self.lease_end {
             return Step::Wait(Moment::NEVER);
         }
+        if self.backlog.is_held() {
+            return Step::Wait(self.lease_end);
+        }
         if self.backing_off.contains(&now) {
             return Step::Wait(self.backing_off.end.min(self.lease_end));
         }

@@ -21,7 +21,7 @@ pub async fn migrate(from: &Embedded, url: &str) -> Result<(u64, usize)> {
     prepare(&address, &from.sealer).await?;
     let connection = Database::new(&address, 1)?.lend().await?;
     connection.batch_execute("BEGIN; SET LOCAL idle_in_transaction_session_timeout = 0; LOCK log, nodes").await?;
-    let is_in_use = "SELECT head > 0 OR EXISTS (SELECT FROM documents WHERE kind <> 'layouts')
+    let is_in_use = "SELECT head > 0 OR EXISTS (SELECT FROM documents WHERE kind NOT IN ('layouts', 'scopes'))
                      OR EXISTS (SELECT FROM nodes WHERE expires > now()) FROM log";
     ensure!(
         !connection.query_one_scalar::<bool, _>(is_in_use, &[]).await?,

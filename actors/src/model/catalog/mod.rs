@@ -3,7 +3,7 @@
 mod filter;
 mod keep;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use jsonschema::Validator;
@@ -82,6 +82,8 @@ pub struct EventType {
     pub(crate) fields: Arc<[Field]>,
     /// Every layout that stored events of this type can have, the current one included.
     pub(crate) layouts: Vec<Layout>,
+    /// The other scopes that this type has had.
+    pub(crate) earlier_scopes: Vec<String>,
     pub(crate) keep: Option<Keep>,
     pub(crate) payload: Option<Arc<Validator>>,
     pub(crate) input: Arc<Validator>,
@@ -149,6 +151,7 @@ impl EventType {
             filters,
             fields: layout.iter().cloned().map(Field::new).collect(),
             layouts: vec![layout],
+            earlier_scopes: Vec::new(),
             keep,
             payload,
             input,
@@ -230,6 +233,15 @@ impl Catalog {
 
     pub fn get(&self, name: &str) -> Result<&Arc<EventType>, Refusal> {
         self.by_name.get(name).map(|index| &self.types[*index]).ok_or_else(|| Refusal::UnknownEvent(name.into()))
+    }
+
+    /// Adds this catalog's scopes to `known`, and learns the earlier ones from it.
+    pub(crate) fn share_scopes(&mut self, known: &mut BTreeMap<String, BTreeSet<String>>) {
+        for kind in &mut self.types {
+            let all = known.entry(kind.name.clone()).or_default();
+            all.insert(kind.scope.clone());
+            Arc::make_mut(kind).earlier_scopes = all.iter().filter(|scope| **scope != kind.scope).cloned().collect();
+        }
     }
 
     /// Adds this catalog's layouts to `known`, and learns the earlier ones from it.
