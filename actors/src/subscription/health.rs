@@ -17,6 +17,8 @@ const WIDEST_WINDOW: u8 = 64;
 const LONG_STREAK: u32 = 10;
 /// With fewer retries waiting than this, their own delays spare a callback enough.
 const DOWN_RETRIES: usize = 100;
+/// This many failures in a row are not about payloads. Each is a retry to keep, in memory and in every checkpoint.
+const ENDLESS_STREAK: u32 = 10_000;
 /// A callback that has attempts and has answered none for this long may be hanging.
 pub const SILENCE: Duration = Duration::from_millis(250);
 
@@ -125,7 +127,8 @@ impl Health {
         // Refusals may be about their payloads alone, so they have to go on for a while, and for new payloads.
         let is_outage = !failure.may_be_refusal() || (at.is_first_try && refusing.lasted() >= policy.pace);
         let has_worked_lately = at.last_delivery_at.is_some_and(|last| (last..last + policy.pace).contains(&now));
-        *self = if is_outage && !has_worked_lately && is_worth_sparing(&streak, at.retries) {
+        let is_endless = at.is_first_try && streak.failures >= ENDLESS_STREAK;
+        *self = if (is_endless || (is_outage && !has_worked_lately)) && is_worth_sparing(&streak, at.retries) {
             Self::Down { streak, probe: Probe::at(now + policy.pace.saturating_sub(streak.lasted)) }
         } else if failure == Failure::Timeout {
             Self::Silent { streak }

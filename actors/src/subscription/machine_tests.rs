@@ -381,6 +381,15 @@ fn an_earlier_refusal_does_not_shorten_the_while_for_later_ones() {
 }
 
 #[test]
+fn a_flood_of_refusals_leaves_a_bounded_number_of_retries() {
+    let mut bench = Bench::new();
+    bench.publish(50_000);
+    let sent = bench.run(10 * SECOND, only(50_000..=50_000));
+    assert_eq!(seconds_of(&sent, 50_000..=50_000), [10]);
+    assert!((10_000..10_064).contains(&sent.iter().filter(|(second, _)| *second < 10).count()));
+}
+
+#[test]
 fn a_probe_goes_on_past_refusals_but_only_so_far() {
     let mut bench = Bench::new();
     bench.publish(1000);
