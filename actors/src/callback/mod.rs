@@ -20,7 +20,7 @@ use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, timeout_at};
 
 pub use self::address::{AddressGuard, is_public};
-pub(crate) use self::admission::{Admission, Class, Lane, Permit};
+pub(crate) use self::admission::{Admission, Class, Permit};
 pub use self::dial::{Dialer, HttpClient, tls_config};
 pub(crate) use self::post::{Head, Post};
 use crate::model::failure::{self, CallbackError, Failure};
@@ -123,7 +123,7 @@ impl Callbacks {
         if let Some(idle) = pool::take(url.origin()) {
             return Ok((idle, None));
         }
-        let mut permit = self.admission.request(Lane::Dial);
+        let mut permit = self.admission.request(Class::Dial);
         timeout_at(deadline, &mut permit).await.map_err(|_| Failure::Timeout)?;
         // One may have come free during the wait.
         Ok(pool::take(url.origin()).map_or_else(|| (self.dialer.client(url), Some(permit)), |idle| (idle, None)))

@@ -19,7 +19,7 @@ use tokio::time::{Instant, Sleep};
 use super::attempt::{self, Done, Sender};
 use super::machine::{Machine, Report};
 use super::step::Step;
-use crate::callback::{Lane, Permit};
+use crate::callback::Permit;
 use crate::model::count::Count;
 use crate::model::cursor::Position;
 use crate::model::history::Verdict;
@@ -238,9 +238,8 @@ impl SubscriptionActor {
             let sender = self.sender.clone();
             match self.machine.next(now, &settings.retries) {
                 Step::Attempt(class) => {
-                    let lane = Lane::Attempt(class);
-                    let queued = self.queued.take().filter(|permit| permit.lane() == lane);
-                    let mut permit = queued.unwrap_or_else(|| callbacks.admission.request(lane));
+                    let queued = self.queued.take().filter(|permit| permit.class() == class);
+                    let mut permit = queued.unwrap_or_else(|| callbacks.admission.request(class));
                     if permit.poll_unpin(task).is_pending() {
                         self.queued = Some(permit);
                         return self.machine.lease_end;

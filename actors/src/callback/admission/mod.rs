@@ -9,14 +9,16 @@ mod tests;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::task::{Context, Poll, Waker};
+use std::time::Duration;
 
 use parking_lot::Mutex;
 use smallvec::SmallVec;
 use tokio::sync::Notify;
 use tokio::time::Instant;
 
-pub use self::queues::{Class, Lane};
+pub use self::queues::Class;
 use self::queues::{Queues, Ticket};
+use crate::model::time::millis;
 
 pub struct Admission {
     queues: Mutex<Queues<Waker>>,
@@ -30,17 +32,17 @@ impl Admission {
         Arc::new(Self { queues, origin: Instant::now(), has_deadline: Notify::new() })
     }
 
-    pub fn request(self: &Arc<Self>, lane: Lane) -> Permit {
-        Permit { ticket: self.change(|queues| queues.enter(lane, Waker::noop().clone())), admission: self.clone() }
+    pub fn request(self: &Arc<Self>, class: Class) -> Permit {
+        Permit { ticket: self.change(|queues| queues.enter(class, Waker::noop().clone())), admission: self.clone() }
     }
 
     /// Admits those that only wait for time to pass. It has to run for as long as permits are requested.
     pub async fn keep_time(&self) {
         loop {
             self.has_deadline.notified().await;
-            let deadline = self.queues.lock().deadline();
+            let deadline = self.queues.lock().deadline_ms();
             if let Some(deadline) = deadline {
-                tokio::time::sleep_until(self.origin + deadline).await;
+                tokio::time::sleep_until(self.origin + Duration::from_millis(deadline)).await;
                 self.change(|_| ());
             }
         }
@@ -48,11 +50,11 @@ impl Admission {
 
     /// Makes a change, and admits all who may start after it.
     fn change<T>(&self, change: impl FnOnce(&mut Queues<Waker>) -> T) -> T {
-        let now = self.origin.elapsed();
+        let now_ms = millis(self.origin.elapsed());
         let mut queues = self.queues.lock();
         let result = change(&mut queues);
-        let admitted: SmallVec<[Waker; 2]> = std::iter::from_fn(|| queues.admit(now)).collect();
-        let has_deadline = queues.deadline().is_some();
+        let admitted: SmallVec<[Waker; 2]> = std::iter::from_fn(|| queues.admit(now_ms)).collect();
+        let has_deadline = queues.deadline_ms().is_some();
         drop(queues);
         admitted.into_iter().for_each(Waker::wake);
         if has_deadline {
@@ -69,8 +71,8 @@ pub struct Permit {
 }
 
 impl Permit {
-    pub fn lane(&self) -> Lane {
-        self.ticket.lane
+    pub fn class(&self) -> Class {
+        self.ticket.0
     }
 }
 

@@ -8,21 +8,21 @@ use futures_util::FutureExt;
 use futures_util::future::join_all;
 
 use super::Class::*;
-use super::queues::TICK;
+use super::queues::TICK_MS;
 use super::*;
 
 struct Bench {
     queues: Queues<&'static str>,
-    now: Duration,
+    now: u64,
 }
 
 impl Bench {
     fn new(sockets: usize) -> Self {
-        Self { queues: Queues::new(sockets, 1), now: Duration::ZERO }
+        Self { queues: Queues::new(sockets, 1), now: 0 }
     }
 
-    fn enter(&mut self, lane: Lane, name: &'static str, count: usize) -> Vec<Ticket> {
-        (0..count).map(|_| self.queues.enter(lane, name)).collect()
+    fn enter(&mut self, class: Class, name: &'static str, count: usize) -> Vec<Ticket> {
+        (0..count).map(|_| self.queues.enter(class, name)).collect()
     }
 
     fn admit(&mut self) -> Vec<&'static str> {
@@ -32,7 +32,7 @@ impl Bench {
     /// Lets time pass for as long as that admits anybody.
     fn run(&mut self) -> Vec<&'static str> {
         let mut admitted = self.admit();
-        while let Some(deadline) = self.queues.deadline() {
+        while let Some(deadline) = self.queues.deadline_ms() {
             assert!(deadline > self.now, "the timer would spin");
             self.now = deadline;
             admitted.extend(self.admit());
@@ -45,7 +45,7 @@ impl Bench {
 fn however_many_hang_each_better_class_still_finds_sockets() {
     let mut bench = Bench::new(1600);
     for (class, sockets) in [(Silent, 200), (Failing, 100), (Busy, 600), (Untried, 300), (Healthy, 400)] {
-        bench.enter(Lane::Attempt(class), "", 2000);
+        bench.enter(class, "", 2000);
         assert_eq!(bench.run().len(), sockets, "{class:?}");
     }
 }
@@ -53,10 +53,10 @@ fn however_many_hang_each_better_class_still_finds_sockets() {
 #[test]
 fn a_better_class_may_use_idle_sockets_and_gives_them_back_as_its_attempts_end() {
     let mut bench = Bench::new(16);
-    let busy = bench.enter(Lane::Attempt(Busy), "busy", 9);
+    let busy = bench.enter(Busy, "busy", 9);
     assert_eq!(bench.run().len(), 9);
-    bench.enter(Lane::Attempt(Busy), "busy", 9);
-    bench.enter(Lane::Attempt(Silent), "silent", 9);
+    bench.enter(Busy, "busy", 9);
+    bench.enter(Silent, "silent", 9);
     assert_eq!(bench.run(), [""; 0]);
     busy.into_iter().take(3).for_each(|ticket| bench.queues.leave(ticket));
     assert_eq!(bench.run(), ["silent", "silent", "busy"]);
@@ -66,20 +66,20 @@ fn a_better_class_may_use_idle_sockets_and_gives_them_back_as_its_attempts_end()
 fn only_attempts_that_outlast_their_tick_are_spread_out() {
     let mut bench = Bench::new(100_000);
     for _ in 0..1000 {
-        let ticket = bench.queues.enter(Lane::Attempt(Failing), "quick");
+        let ticket = bench.queues.enter(Failing, "quick");
         assert_eq!(bench.admit(), ["quick"]);
         bench.queues.leave(ticket);
     }
-    bench.enter(Lane::Attempt(Failing), "slow", 1000);
-    assert_eq!((bench.run().len(), bench.now), (1000, Duration::from_secs(1) - TICK));
+    bench.enter(Failing, "slow", 1000);
+    assert_eq!((bench.run().len(), bench.now), (1000, 1000 - TICK_MS));
 }
 
 #[test]
 fn a_late_connection_passes_a_crowd_and_the_crowd_still_gets_through() {
     let mut bench = Bench::new(16);
-    bench.enter(Lane::Dial, "crowd", 1000);
+    bench.enter(Dial, "crowd", 1000);
     assert_eq!(bench.admit().len(), 4);
-    bench.enter(Lane::Dial, "late", 1);
+    bench.enter(Dial, "late", 1);
     let admitted = bench.run();
     assert_eq!((&admitted[..2], admitted.len()), (&["crowd", "late"][..], 997));
 }
@@ -87,10 +87,10 @@ fn a_late_connection_passes_a_crowd_and_the_crowd_still_gets_through() {
 #[test]
 fn while_new_connections_wait_only_healthy_callbacks_get_more_than_one_attempt() {
     let mut bench = Bench::new(4096);
-    let dials = bench.enter(Lane::Dial, "dial", 100);
+    let dials = bench.enter(Dial, "dial", 100);
     bench.admit();
-    bench.enter(Lane::Attempt(Untried), "untried", 3);
-    bench.enter(Lane::Attempt(Healthy), "healthy", 2);
+    bench.enter(Untried, "untried", 3);
+    bench.enter(Healthy, "healthy", 2);
     assert_eq!(bench.admit(), ["untried", "healthy", "healthy"]);
     dials.into_iter().for_each(|ticket| bench.queues.leave(ticket));
     assert_eq!(bench.admit(), ["untried"; 2]);
@@ -107,8 +107,8 @@ async fn on_several_threads_everybody_is_admitted_and_no_share_is_exceeded_or_le
         tokio::spawn(async move {
             for round in 0..20 {
                 let class = [Silent, Failing, Busy, Untried, Healthy][(task + round) % 5];
-                let _given_up = admission.request(Lane::Attempt(class)).now_or_never();
-                let mut permit = admission.request(Lane::Attempt(class));
+                let _given_up = admission.request(class).now_or_never();
+                let mut permit = admission.request(class);
                 (&mut permit).await;
                 let limits = [(&held[0], 16), (&held[1], 2)];
                 let limits = &limits[..if class == Silent { 2 } else { 1 }];
@@ -122,9 +122,12 @@ async fn on_several_threads_everybody_is_admitted_and_no_share_is_exceeded_or_le
     tokio::time::timeout(patience, join_all(tasks)).await.unwrap().into_iter().for_each(Result::unwrap);
 
     // Nobody leaves now, so it takes the timer to get these past their pace.
-    let lanes = [(Lane::Attempt(Healthy), 16), (Lane::Dial, 100)];
-    let mut permits: Vec<_> =
-        lanes.into_iter().flat_map(|(lane, count)| vec![lane; count]).map(|lane| admission.request(lane)).collect();
+    let classes = [(Healthy, 16), (Dial, 100)];
+    let mut permits: Vec<_> = classes
+        .into_iter()
+        .flat_map(|(class, count)| vec![class; count])
+        .map(|class| admission.request(class))
+        .collect();
     tokio::time::timeout(patience, join_all(&mut permits)).await.unwrap();
-    assert_eq!(admission.request(Lane::Attempt(Healthy)).now_or_never(), None);
+    assert_eq!(admission.request(Healthy).now_or_never(), None);
 }
