@@ -247,6 +247,7 @@ fn w6_events_go_stale_once_their_callback_has_been_down_for_as_long_as_retries_t
     rig.hook.on("/a", |_| answer(503, "retry-after: 3600\r\n", ""));
     let id = rig.agent().subscribe(&rig.notes("/a"));
     rig.many(1000, &json!({}));
+    rig.hook.wait("/a", 100);
     let retrying = rig.actor_when(&id, "waiting", 0)["retrying"].as_u64().unwrap();
     assert!(retrying < 200);
     assert_eq!(rig.counted("stale"), 1000 - retrying);
