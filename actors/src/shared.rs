@@ -36,7 +36,7 @@ pub struct Shared {
 impl Shared {
     pub fn note(&self, kind: Kind, entry: Entry) {
         tracing::debug!(subscription = %entry.subscription, position = entry.position, ?kind, outcome = entry.verdict.name(), answer = ?entry.answer, "attempt");
-        if matches!(kind, Kind::Event | Kind::Redelivery) {
+        if kind.is_event() {
             self.metrics.count(entry.verdict);
             let mut journal = self.journal.lock();
             if journal.len() < JOURNAL {

@@ -8,7 +8,6 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use rookery_actors::model::count::Count;
 use rookery_actors::model::dialect::Dialect;
 use rookery_actors::model::history::Verdict;
-use rookery_actors::model::progress::Kind;
 use rookery_actors::model::selector::Selector;
 use rookery_actors::model::subscription::Subscription;
 use rookery_actors::model::time::Moment;
@@ -82,11 +81,7 @@ async fn view(app: &App, record: &Subscription, inspection: Inspection, waiting:
     let Inspection { report, restarts } = inspection;
     let (now, mut retries) = (Moment::now(), Vec::new());
     for attempt in &report.retries {
-        let event = if matches!(attempt.kind, Kind::Event | Kind::Redelivery) {
-            app.router.reader().log.get(attempt.position).await?
-        } else {
-            None
-        };
+        let event = if attempt.kind.is_event() { app.router.reader().log.get(attempt.position).await? } else { None };
         let due_at = if attempt.starts_at() == Moment(0) { now } else { attempt.due };
         retries.push(RetryView {
             event_id: event.map(|event| event.id.to_string()),

@@ -103,6 +103,13 @@ pub enum Kind {
     Terminated,
 }
 
+impl Kind {
+    /// Whether the message carries an event, and not a notice about the subscription.
+    pub fn is_event(self) -> bool {
+        matches!(self, Self::Event | Self::Redelivery)
+    }
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub enum Extra {
     /// Brought forward. It neither counts nor moves `due`.

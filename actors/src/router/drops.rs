@@ -11,7 +11,7 @@ use super::catalogs::Catalogs;
 use crate::model::count::Count;
 use crate::model::cursor::Position;
 use crate::model::history::Verdict;
-use crate::model::progress::{Kind, Progress, Waiting};
+use crate::model::progress::{Progress, Waiting};
 use crate::model::selector::Selector;
 use crate::model::subscription::Status;
 use crate::model::time::Moment;
@@ -40,7 +40,6 @@ impl Unsettled {
     pub fn of(saved: Saved) -> Option<Box<Self>> {
         let record = &saved.subscription;
         let progress = Progress::resume(saved.progress, record.start, saved.routed);
-        let is_event = |kind| matches!(kind, Kind::Event | Kind::Redelivery);
         (record.status == Status::Active).then(|| {
             Box::new(Self {
                 generation: record.generation,
@@ -48,7 +47,7 @@ impl Unsettled {
                 name: record.name.clone(),
                 arguments: record.arguments.clone(),
                 lease_end: record.lease_end,
-                retries: progress.retries.iter().filter(|attempt| is_event(attempt.kind)).count() as u64,
+                retries: progress.retries.iter().filter(|attempt| attempt.kind.is_event()).count() as u64,
                 waiting: progress.waiting,
             })
         })

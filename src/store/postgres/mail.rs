@@ -100,7 +100,7 @@ fn require_time_left(began: Instant) -> StoreResult<()> {
 #[async_trait]
 impl Peers for Mailbox {
     async fn ask_owner(&self, id: SubscriptionId, command: &Command) -> StoreResult<Reply> {
-        // An owner whose catalog is poorer than this node's is about to hand over, and would end a new subscription.
+        // An owner whose catalog is poorer than this node's is about to hand over, and would hold a new subscription.
         let sql = "SELECT node, vocabulary <@ $2 AND NOT vocabulary @> $2 FROM partitions JOIN nodes ON id = node
                    WHERE number = $1";
         let own: Vec<_> = self.catalog.get().map(|catalog| vocabulary(&catalog.borrow()).collect()).unwrap_or_default();
