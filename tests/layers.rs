@@ -4,7 +4,8 @@ use std::path::{Path, PathBuf};
 
 const BINARY: &str =
     "main cli agent terminal server dashboard admin mcp sources auth context keys web store config secrets tls files";
-const CORE: &str = "lib router registry subscription shared callback reader store ownership metrics failure_log model";
+const CORE: &str =
+    "lib router registry subscription shared callback reader store ownership supervisor metrics failure_log model";
 const MODEL: &str = "mod history subscription settings dialect login selector event catalog refusal progress \
                      failure error secret url scope count cursor key json limits time";
 

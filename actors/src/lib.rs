@@ -13,5 +13,6 @@ pub mod router;
 mod shared;
 pub mod store;
 pub mod subscription;
+pub mod supervisor;
 #[cfg(test)]
 mod testing;

@@ -13,7 +13,8 @@ use crate::model::settings::Settings;
 use crate::model::subscription::SubscriptionId;
 use crate::ownership::Ownership;
 use crate::reader::Reader;
-use crate::store::{Directory, StateStore};
+use crate::store::{Directory, StateStore, StoreError};
+use crate::supervisor::Supervisor;
 
 /// History entries that may wait to be written: some seconds at full speed.
 const JOURNAL: usize = 400_000;
@@ -26,6 +27,9 @@ pub struct Shared {
     pub callbacks: Callbacks,
     pub metrics: Metrics,
     pub ownership: Ownership,
+    pub supervisor: Supervisor,
+    /// Why routing waits, while it does.
+    pub routing_error: Mutex<Option<StoreError>>,
     /// Actors whose row has changed though nothing was routed to them. Each is here at most once.
     pub changed: Mutex<Vec<SubscriptionId>>,
     /// Actors whose lease is over, or that have sent the `terminated` body of this generation.

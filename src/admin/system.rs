@@ -1,6 +1,7 @@
 //! Routes about the router as a whole: catalog, backup, metrics, health and the API's description.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use actix_web::web::{Data, Json, Payload};
 use actix_web::{HttpRequest, HttpResponse, get, post};
@@ -13,6 +14,8 @@ use utoipa::{OpenApi, ToSchema};
 use super::{Operator, Page, State};
 use crate::context::App;
 use crate::web::problem::Problem;
+
+const READY_WITHIN: Duration = Duration::from_secs(2);
 
 /// List the event types, each as in `events/list` and with its `scope`
 #[utoipa::path(tag = "system", responses((status = 200, body = Object)))]
@@ -102,15 +105,18 @@ pub async fn healthz() -> Json<Value> {
     Json(json!({ "status": "ok" }))
 }
 
-/// Whether stored subscriptions are running and the stores take writes
+/// Whether events can be taken and routed
 #[utoipa::path(tag = "system", security(()), responses((status = 200, body = Object)))]
 #[get("/readyz")]
 pub async fn readyz(app: Data<App>) -> Result<Json<Value>, Problem> {
     if app.router.closing().is_cancelled() {
         return Err(Problem::unavailable("The router is stopping."));
     }
-    tokio::try_join!(app.router.reader().log.health(), app.router.state().health())?;
-    Ok(Json(json!({ "status": "ready" })))
+    match tokio::time::timeout(READY_WITHIN, app.router.health()).await {
+        Ok(Ok(())) => Ok(Json(json!({ "status": "ready" }))),
+        Ok(Err(error)) => Err(Problem::unavailable(Problem::from(error).detail)),
+        Err(_) => Err(Problem::unavailable(format!("The stores or routing gave no answer within {READY_WITHIN:?}."))),
+    }
 }
 
 /// This description

@@ -50,7 +50,7 @@ impl Signals {
             tokio::select! {
                 _ = self.terminate.recv() => break,
                 _ = self.interrupt.recv() => break,
-                cause = running.failed() => bail!("{cause}; start Rookery again, and it carries on from its last checkpoint"),
+                cause = running.app.router.supervisor().failed() => bail!("{cause}; start Rookery again, and it carries on from its last checkpoint"),
                 _ = self.hang_up.recv() => if let Err(error) = running.reload().await {
                     tracing::error!("the old catalog stays in force, because {error:#}");
                 },

@@ -86,7 +86,7 @@ pub async fn migrate(origin: &Origin) -> Result<()> {
     let (dir, url) = (storage.dir.display(), &storage.postgres);
     let Some(url) = url else { anyhow::bail!("set storage.postgres to the database that is to get the data of {dir}") };
     anyhow::ensure!(storage.dir.join("state").exists(), "{dir} is not a data folder; set storage.dir to one");
-    let from = crate::store::embedded::Embedded::open(&storage)?;
+    let from = crate::store::embedded::Embedded::open(&storage, &Default::default())?;
     let copied = crate::store::postgres::migrate(&from, url).await;
     from.log.close().await;
     let (events, subscriptions) = copied?;

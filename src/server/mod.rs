@@ -16,6 +16,7 @@ use rookery_actors::metrics::Metrics;
 use rookery_actors::model::settings::Settings;
 use rookery_actors::model::subscription::Partitions;
 use rookery_actors::router::{Parts, Router};
+use rookery_actors::supervisor::Supervisor;
 use sha2::{Digest, Sha256};
 use url::Url;
 
@@ -56,7 +57,8 @@ pub async fn start(config: Config, origin: Origin, admin_key: Option<String>) ->
     let mut metrics = Registry::with_prefix("rookery");
     let sources = Data::new(sources::State::new(&config.sources, &mut metrics)?);
     let sites = config.endpoints.iter().map(|endpoint| Site::new(endpoint).map(Arc::new)).collect::<Result<_>>()?;
-    let store = Store::open(&config.storage).await?;
+    let supervisor = Supervisor::default();
+    let store = Store::open(&config.storage, &supervisor).await?;
     let (log, state, sealer) = store.parts();
     let listen = &config.server.listen;
     let listener = listener::bind(listen).with_context(|| {
@@ -75,6 +77,7 @@ pub async fn start(config: Config, origin: Origin, admin_key: Option<String>) ->
         state,
         dialer: config.callbacks.dialer()?,
         metrics: Metrics::new(&mut metrics),
+        supervisor: supervisor.clone(),
         peers: store.cluster().map(|store| store.mailbox.clone() as _),
     })
     .await?;
@@ -110,26 +113,17 @@ pub async fn start(config: Config, origin: Origin, admin_key: Option<String>) ->
         auth: Data::default(),
         dashboard: Data::default(),
     };
-    actix_web::rt::spawn(auth::sweep(app.clone()));
-    actix_web::rt::spawn(dashboard::sample(app.clone(), interfaces.dashboard.clone()));
+    actix_web::rt::spawn(supervisor.task("sign-in sweep", auth::sweep(app.clone())));
+    actix_web::rt::spawn(supervisor.task("charts", dashboard::sample(app.clone(), interfaces.dashboard.clone())));
     let server = listener::serve(interfaces, listener, connections)?;
     let handle = server.handle();
-    actix_web::rt::spawn(server);
+    actix_web::rt::spawn(supervisor.task("listener", server));
     Ok(Running { app, local_url, admin, server: handle, node })
 }
 
 impl Running {
     pub async fn reload(&self) -> Result<bool> {
         self.admin.reloader.reload().await
-    }
-
-    /// Returns, with the reason, if the process has to start again from its stores.
-    pub async fn failed(&self) -> &'static str {
-        let went_back = self.admin.store.cluster().map(|store| store.log.went_back.clone()).unwrap_or_default();
-        tokio::select! {
-            () = self.app.router.failed() => "the routing core panicked",
-            () = went_back.cancelled() => "the database has gone back to an earlier state",
-        }
     }
 
     /// Takes no more requests, lets attempts in flight end within their timeout, and checkpoints.

@@ -59,6 +59,10 @@ impl Batch {
         Self { appends, answers: Vec::new() }
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.appends.iter().all(|append| append.events.is_empty())
+    }
+
     /// The events that the log might already have.
     pub fn with_source_ids(&self) -> impl Iterator<Item = (Key, &Event)> {
         self.appends.iter().flat_map(|append| &append.events).filter_map(|event| Some((event.id_key()?, event)))

@@ -3,8 +3,8 @@
 use std::collections::HashSet;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
-use std::sync::atomic::AtomicU32;
 use std::sync::atomic::Ordering::SeqCst;
+use std::sync::atomic::{AtomicBool, AtomicU32};
 use std::time::Duration;
 
 use actix_web::web::{self, Json};
@@ -112,7 +112,7 @@ impl Rig {
         actix_web::rt::spawn(receiver.run());
 
         let dir = tempfile::tempdir().unwrap();
-        let store = Embedded::open(&storage(dir.path())).unwrap();
+        let store = Embedded::open(&storage(dir.path()), &Default::default()).unwrap();
         for (number, arguments) in [(1, "{}"), (2, r#"{"topic":"a"}"#)] {
             let record = Subscription {
                 arguments: arguments.into(),
@@ -135,6 +135,7 @@ impl Rig {
             state: self.store.state.clone(),
             dialer: Dialer::new(AddressGuard::open(), crate::tls::client([]).unwrap()),
             metrics: Metrics::new(&mut Default::default()),
+            supervisor: Default::default(),
             peers: None,
         });
         let router = router.await.unwrap();
@@ -186,7 +187,8 @@ async fn a_panic_in_routing_is_reported_and_the_next_start_loses_nothing() {
     let mut rig = Rig::new().await;
     let router = rig.router(|_: &Event, _| panic!("a planned panic")).await;
     router.publish(vec![event("e", &json!({}))]).await.unwrap();
-    timeout(PATIENCE, router.failed()).await.unwrap();
+    assert_eq!(timeout(PATIENCE, router.supervisor().failed()).await.unwrap(), "`routing` has stopped");
+    assert!(router.health().await.is_err());
     router.recorder.checkpoint().await.unwrap();
     rig.router(|_: &Event, _| Ok(())).await;
     assert_eq!(rig.next().await, ("/1".into(), "e".into()));
@@ -205,4 +207,19 @@ async fn a_read_that_fails_in_the_middle_of_a_large_body_costs_no_attempt() {
     router.await.publish(events).await.unwrap();
     assert_eq!([rig.next().await.1, rig.next().await.1], ["small", "large"]);
     assert!(reads.load(SeqCst) > 3);
+}
+
+#[actix_web::test]
+async fn a_router_is_not_ready_while_routing_cannot_read_the_log() {
+    let (mut rig, is_broken) = (Rig::new().await, Arc::new(AtomicBool::new(true)));
+    let seen = is_broken.clone();
+    let fail =
+        move |_: &Event, _| if seen.load(SeqCst) { Err(StoreError::failed("a planned failure")) } else { Ok(()) };
+    let router = rig.router(fail).await;
+    router.health().await.unwrap();
+    router.publish(vec![event("e", &json!({}))]).await.unwrap();
+    timeout(PATIENCE, async { while router.health().await.is_ok() {} }).await.unwrap();
+    is_broken.store(false, SeqCst);
+    assert_eq!(rig.next().await.1, "e");
+    router.health().await.unwrap();
 }

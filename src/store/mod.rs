@@ -18,6 +18,7 @@ use anyhow::{Context, Result, bail};
 use bytesize::ByteSize;
 use rookery_actors::model::cursor::Position;
 use rookery_actors::store::{EventLog, Order, StateStore, StoreError, StoreResult};
+use rookery_actors::supervisor::Supervisor;
 
 use self::embedded::Embedded;
 use self::postgres::Postgres;
@@ -37,14 +38,14 @@ pub enum Store {
 }
 
 impl Store {
-    pub async fn open(settings: &Storage) -> Result<Self> {
-        let Some(url) = &settings.postgres else { return Embedded::open(settings).map(Self::Embedded) };
+    pub async fn open(settings: &Storage, supervisor: &Supervisor) -> Result<Self> {
+        let Some(url) = &settings.postgres else { return Embedded::open(settings, supervisor).map(Self::Embedded) };
         let sealer = Sealer::find(&settings.dir)?.with_context(|| {
             format!(
                 "the secret key is missing; give every node the same one in {SECRET_VARIABLE}, which `openssl rand -base64 32` can make"
             )
         })?;
-        Postgres::open(url, settings, sealer).await.map(Self::Postgres)
+        Postgres::open(url, settings, sealer, supervisor).await.map(Self::Postgres)
     }
 
     pub fn parts(&self) -> (Arc<dyn EventLog>, Arc<dyn StateStore>, Sealer) {

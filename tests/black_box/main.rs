@@ -8,6 +8,7 @@ mod commands;
 mod configuration;
 mod counts;
 mod dashboard;
+mod database;
 mod delivery;
 mod dialects;
 mod fairness;

@@ -18,19 +18,19 @@ use rustc_hash::FxHashSet;
 use slab::Slab;
 use smallvec::SmallVec;
 use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot};
-use tokio_util::sync::{CancellationToken, DropGuard};
 
 use self::index::{Index, Keys, Slot};
 pub use self::messages::*;
 use self::parked::Parked;
+use crate::failure_log::FailureLog;
 use crate::model::cursor::Position;
-use crate::model::error::Chain;
 use crate::model::event::Event;
 use crate::model::selector::Selector;
 use crate::model::subscription::{Partitions, SubscriptionId};
 use crate::shared::Shared;
 use crate::store::{Saved, StoreError};
 use crate::subscription::{Died, Launch, Live, Mail, SubscriptionActor};
+use crate::supervisor::Watched;
 
 /// Routed batches that may be in mailboxes, and the most events and matches in each. Together they bound the mail.
 const BATCHES: usize = 4;
@@ -98,8 +98,7 @@ pub struct Registry {
     watched: Vec<Slot>,
     incarnations: u64,
     died: Arc<Recipient<Died>>,
-    /// Dropped with the registry, which tells the router that it has panicked.
-    _alive: DropGuard,
+    _watched: Watched,
 }
 
 impl Actor for Registry {
@@ -108,17 +107,12 @@ impl Actor for Registry {
 
 impl Registry {
     /// Starts the registry on the first arbiter, where it follows the log from `routed` on.
-    pub fn start(
-        shared: Arc<Shared>,
-        arbiters: Vec<ArbiterHandle>,
-        actors: Actors,
-        routed: Position,
-        failed: CancellationToken,
-    ) -> Addr<Self> {
+    pub fn start(shared: Arc<Shared>, arbiters: Vec<ArbiterHandle>, actors: Actors, routed: Position) -> Addr<Self> {
         Self::start_in_arbiter(&arbiters[0].clone(), move |context| {
             context.set_mailbox_capacity(0);
-            actix_rt::spawn(follow(shared.clone(), context.address(), routed, failed.clone().drop_guard()));
+            actix_rt::spawn(shared.supervisor.task("routing", follow(shared.clone(), context.address(), routed)));
             Self {
+                _watched: shared.supervisor.watch("registry"),
                 shared,
                 arbiters,
                 actors,
@@ -133,7 +127,6 @@ impl Registry {
                 watched: Vec::new(),
                 incarnations: 0,
                 died: Arc::new(context.address().recipient()),
-                _alive: failed.drop_guard(),
             }
         })
     }
@@ -272,24 +265,23 @@ impl From<MailboxError> for StoreError {
 }
 
 /// Hands the registry each new stretch of the log, as fast as the actors take their mail.
-async fn follow(shared: Arc<Shared>, registry: Addr<Registry>, mut routed: Position, _alive: DropGuard) {
+async fn follow(shared: Arc<Shared>, registry: Addr<Registry>, mut routed: Position) {
     let (log, batches) = (&shared.reader.log, Arc::new(Semaphore::new(BATCHES)));
     let mut bounds = log.watch().subscribe();
+    let mut failure_log = FailureLog::new("reading the log for routing");
     while bounds.wait_for(|bounds| bounds.head > routed).await.is_ok() {
         let Ok(permit) = batches.clone().acquire_owned().await else { return };
         // Only a router without partitions can be behind what was trimmed.
         let after = routed.max(bounds.borrow().trimmed);
-        match log.read(after, BATCH_EVENTS).await {
+        let read = log.read(after, BATCH_EVENTS).await;
+        failure_log.note(&read);
+        *shared.routing_error.lock() = read.as_ref().err().cloned();
+        match read {
             Ok(events) if !events.is_empty() || after > routed => {
                 let Ok(position) = registry.send(Route { after, events, permit }).await else { return };
                 routed = position;
             }
-            unread => {
-                if let Err(error) = unread {
-                    tracing::warn!(error = %Chain(&error), "routing waits, because the log cannot be read");
-                }
-                tokio::time::sleep(Duration::from_millis(500)).await;
-            }
+            _ => tokio::time::sleep(Duration::from_millis(500)).await,
         }
     }
 }

@@ -7,7 +7,6 @@ use actix::Addr;
 use futures_util::StreamExt;
 use tokio::sync::mpsc;
 use tokio::time::MissedTickBehavior;
-use tokio_util::sync::DropGuard;
 
 use super::background::CHANGES_AT_ONCE;
 use super::judge::Occasion;
@@ -30,8 +29,6 @@ pub struct Maintenance {
     pub registry: Addr<Registry>,
     pub owner: Arc<Owner>,
     pub recorder: Arc<Recorder>,
-    /// Tells the router if this work has panicked.
-    pub _alive: DropGuard,
 }
 
 impl Maintenance {

@@ -49,7 +49,8 @@ use crate::reader::Reader;
 pub use crate::registry::Routing;
 use crate::registry::{Actors, Registry};
 use crate::shared::Shared;
-use crate::store::{Directory, EventLog, StateStore, StoreResult};
+use crate::store::{Directory, EventLog, StateStore, StoreError, StoreResult};
+use crate::supervisor::Supervisor;
 
 pub struct Parts {
     pub settings: Settings,
@@ -58,6 +59,7 @@ pub struct Parts {
     pub state: Arc<dyn StateStore>,
     pub dialer: Dialer,
     pub metrics: Metrics,
+    pub supervisor: Supervisor,
     /// The other routers, in a cluster.
     pub peers: Option<Arc<dyn Peers>>,
 }
@@ -80,18 +82,20 @@ pub struct Router {
     pub notices: Arc<Notices>,
     shared: Arc<Shared>,
     catalogs: Arc<Catalogs>,
-    failed: CancellationToken,
 }
 
 impl Router {
     /// Starts the registry and one arbiter for each core. No subscription runs until `Owner::adopt`.
     pub async fn start(parts: Parts) -> StoreResult<Self> {
-        let Parts { settings, catalog, log, state, dialer, metrics, peers } = parts;
+        let Parts { settings, catalog, log, state, dialer, metrics, supervisor, peers } = parts;
         let directory = Directory(state.clone());
         let catalogs = Arc::new(Catalogs::new(with_history(&directory, catalog).await?));
         let routed = state.routed().await?;
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         let arbiters: Vec<_> = (0..cores).map(|_| Arbiter::new().handle()).collect();
+        for arbiter in &arbiters {
+            arbiter.spawn(supervisor.task("arbiter", std::future::pending::<()>()));
+        }
         let (over, overs) = mpsc::unbounded_channel();
         let shared = Arc::new(Shared {
             callbacks: Callbacks::new(dialer, settings.sockets, cores),
@@ -99,6 +103,8 @@ impl Router {
             ownership: Ownership::new(),
             changed: Default::default(),
             journal: Default::default(),
+            routing_error: Default::default(),
+            supervisor: supervisor.clone(),
             settings,
             state,
             directory,
@@ -106,8 +112,7 @@ impl Router {
             over,
         });
         let actors = Actors::default();
-        let failed = CancellationToken::new();
-        let registry = Registry::start(shared.clone(), arbiters.clone(), actors.clone(), routed, failed.clone());
+        let registry = Registry::start(shared.clone(), arbiters.clone(), actors.clone(), routed);
 
         let notices = Arc::<Notices>::default();
         let endings = Arc::<Endings>::default();
@@ -153,15 +158,10 @@ impl Router {
             open: open_streams,
             closing: CancellationToken::new(),
         });
-        let maintenance = Maintenance {
-            shared: shared.clone(),
-            owner: owner.clone(),
-            recorder: recorder.clone(),
-            _alive: failed.clone().drop_guard(),
-            registry,
-        };
-        arbiters[0].spawn_fn(move || drop(actix_rt::spawn(maintenance.run(overs))));
-        Ok(Self { subscriptions, logins, streams, commands, owner, recorder, notices, shared, catalogs, failed })
+        let maintenance =
+            Maintenance { shared: shared.clone(), owner: owner.clone(), recorder: recorder.clone(), registry };
+        arbiters[0].spawn_fn(move || drop(actix_rt::spawn(supervisor.task("maintenance", maintenance.run(overs)))));
+        Ok(Self { subscriptions, logins, streams, commands, owner, recorder, notices, shared, catalogs })
     }
 
     /// Stores events durably. Routing follows the log, so it does not depend on the caller staying.
@@ -216,8 +216,18 @@ impl Router {
         &self.streams.closing
     }
 
-    /// Returns if routing or maintenance has panicked. The process should then exit, and start again from its stores.
-    pub async fn failed(&self) {
-        self.failed.cancelled().await;
+    pub fn supervisor(&self) -> &Supervisor {
+        &self.shared.supervisor
+    }
+
+    /// Why an event could not be taken or routed now, if it could not. It waits for as long as they would.
+    pub async fn health(&self) -> StoreResult<()> {
+        let Shared { supervisor, routing_error, ownership, reader, state, .. } = &*self.shared;
+        supervisor.failure().map_or(Ok(()), |reason| Err(StoreError::failed(reason)))?;
+        tokio::try_join!(reader.log.health(), state.health(), self.owner.routing())?;
+        if ownership.has_lapsed() {
+            return Err(StoreError::failed("this node's lease has lapsed"));
+        }
+        routing_error.lock().clone().map_or(Ok(()), Err)
     }
 }

@@ -88,7 +88,7 @@ pub trait EventLog: Send + Sync {
         only_failures: bool,
     ) -> StoreResult<(Vec<Entry>, Position)>;
 
-    /// Why an append would be refused now, if it would.
+    /// Why an append would be refused now, if it would. It waits for the writer as an append does.
     async fn health(&self) -> StoreResult<()>;
 }
 

@@ -12,6 +12,7 @@ use rookery_actors::model::event::Event;
 use rookery_actors::model::history::Entry;
 use rookery_actors::model::key::Key;
 use rookery_actors::store::{Appended, Bounds, EventLog, Order, StoreError, StoreResult};
+use rookery_actors::supervisor::Supervisor;
 use tokio::sync::{oneshot, watch};
 
 use super::history::History;
@@ -80,11 +81,11 @@ pub struct EmbeddedLog {
 }
 
 impl EmbeddedLog {
-    pub fn open(dir: &Path, settings: &Storage) -> Result<Self> {
-        Self::open_with(dir, settings, Arc::new(|builder, path| builder.create(path)))
+    pub fn open(dir: &Path, settings: &Storage, supervisor: &Supervisor) -> Result<Self> {
+        Self::open_with(dir, settings, supervisor, Arc::new(|builder, path| builder.create(path)))
     }
 
-    pub fn open_with(dir: &Path, settings: &Storage, opener: Opener) -> Result<Self> {
+    pub fn open_with(dir: &Path, settings: &Storage, supervisor: &Supervisor, opener: Opener) -> Result<Self> {
         let cache = settings.cache.0 as usize;
         let (segments, head, epochs) = Segments::open(&dir.join("events"), opener)?;
         let (index, indexed) = Index::open(&dir.join("index.redb"), cache / 4, &epochs, head)?;
@@ -111,13 +112,13 @@ impl EmbeddedLog {
             epochs: epochs.into(),
             write_error: Mutex::default(),
         });
-        let jobs = Writer::start(files.clone())?;
+        let jobs = Writer::start(files.clone(), supervisor)?;
         Ok(Self {
             files,
             jobs,
             waiting: Waiting::default(),
-            readers: Threads::new("log-reader", READERS)?,
-            history_thread: Threads::new("history", 1)?,
+            readers: Threads::new("log-reader", READERS, supervisor)?,
+            history_thread: Threads::new("history", 1, supervisor)?,
         })
     }
 
@@ -238,9 +239,7 @@ impl EventLog for EmbeddedLog {
     }
 
     async fn health(&self) -> StoreResult<()> {
-        if self.jobs.is_disconnected() {
-            return Err(StoreError::failed("the event log is closed"));
-        }
-        self.files.write_error.lock().clone().map_or_else(|| self.files.require_room(), Err)
+        self.append(Vec::new()).await?;
+        self.files.write_error.lock().clone().map_or(Ok(()), Err)
     }
 }

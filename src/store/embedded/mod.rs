@@ -18,6 +18,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
+use rookery_actors::supervisor::Supervisor;
 
 pub use self::log::EmbeddedLog;
 pub use self::state::EmbeddedState;
@@ -38,7 +39,7 @@ pub struct Embedded {
 }
 
 impl Embedded {
-    pub fn open(settings: &Storage) -> Result<Self> {
+    pub fn open(settings: &Storage, supervisor: &Supervisor) -> Result<Self> {
         let dir = &settings.dir;
         private_folder(dir)?;
         let lock = File::create(dir.join("lock")).with_context(|| format!("cannot write in {}", dir.display()))?;
@@ -65,9 +66,9 @@ impl Embedded {
             None => Sealer::make(dir)?,
         };
         let (state, log) = std::thread::scope(|threads| {
-            let log = threads.spawn(|| EmbeddedLog::open(dir, settings));
+            let log = threads.spawn(|| EmbeddedLog::open(dir, settings, supervisor));
             (
-                EmbeddedState::open(&dir.join("state"), &sealer),
+                EmbeddedState::open(&dir.join("state"), &sealer, supervisor),
                 log.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
             )
         });

@@ -15,6 +15,7 @@ use rookery_actors::model::time::Moment;
 use rookery_actors::store::{
     Checkpoint, Document, DocumentWrite, Saved, StateStore, StoreError, StoreResult, SubscriptionWrite, Written,
 };
+use rookery_actors::supervisor::Supervisor;
 use tokio::sync::oneshot;
 
 use super::state_file::{Changes, StateFile};
@@ -51,7 +52,6 @@ enum Job {
 pub struct EmbeddedState {
     tables: Arc<RwLock<Tables>>,
     jobs: flume::Sender<Job>,
-    write_error: Arc<Mutex<StoreResult<()>>>,
     rate_limits: Mutex<RateLimits>,
 }
 
@@ -61,7 +61,6 @@ struct Writer {
     /// `None` after an error, since sled then refuses everything until it is opened again.
     file: Option<StateFile>,
     tables: Arc<RwLock<Tables>>,
-    write_error: Arc<Mutex<StoreResult<()>>>,
 }
 
 impl Writer {
@@ -97,7 +96,6 @@ impl Writer {
             if let (Ok(()), Some(routed)) = (&outcome, group.changes.routed) {
                 self.tables.write().routed = routed;
             }
-            self.write_error.lock().clone_from(&outcome);
             answers.into_iter().for_each(|answer| answer(outcome.clone()));
             let tables = self.tables.read();
             reads.into_iter().for_each(|read| {
@@ -166,19 +164,13 @@ impl Group<'_> {
 }
 
 impl EmbeddedState {
-    pub fn open(dir: &Path, sealer: &Sealer) -> Result<Self> {
+    pub fn open(dir: &Path, sealer: &Sealer, supervisor: &Supervisor) -> Result<Self> {
         let file = StateFile::open(dir, sealer)?;
-        let (tables, write_error) = (Arc::new(RwLock::new(file.load()?)), Arc::new(Mutex::new(Ok(()))));
-        let writer = Writer {
-            dir: dir.into(),
-            sealer: sealer.clone(),
-            file: Some(file),
-            tables: tables.clone(),
-            write_error: write_error.clone(),
-        };
+        let tables = Arc::new(RwLock::new(file.load()?));
+        let writer = Writer { dir: dir.into(), sealer: sealer.clone(), file: Some(file), tables: tables.clone() };
         let (jobs, queue) = flume::bounded(QUEUE);
-        std::thread::Builder::new().name("state-writer".into()).spawn(move || writer.run(queue))?;
-        Ok(Self { tables, jobs, write_error, rate_limits: Mutex::default() })
+        supervisor.thread("state-writer", move || writer.run(queue))?;
+        Ok(Self { tables, jobs, rate_limits: Mutex::default() })
     }
 
     pub async fn dump(&self) -> StoreResult<Dump> {
@@ -333,10 +325,7 @@ impl StateStore for EmbeddedState {
     }
 
     async fn health(&self) -> StoreResult<()> {
-        if self.jobs.is_disconnected() {
-            Err(StoreError::failed("the state store is closed"))
-        } else {
-            self.write_error.lock().clone()
-        }
+        // The writer answers with its error while it cannot open the store again.
+        self.write(|_| ()).await
     }
 }

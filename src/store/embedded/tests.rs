@@ -17,7 +17,7 @@ use crate::testing::{event, storage};
 /// Waits for the threads of a store that was dropped to let go of its files.
 async fn open_when_free(dir: &Path) -> Result<Embedded> {
     loop {
-        match Embedded::open(&storage(dir)) {
+        match Embedded::open(&storage(dir), &Default::default()) {
             Err(error) if format!("{error:#}").contains("could not acquire lock") => {
                 tokio::time::sleep(std::time::Duration::from_millis(20)).await
             }
@@ -45,7 +45,7 @@ async fn the_storage_contract_holds() {
 async fn a_newer_format_is_refused_by_either_store() {
     let (dir, newer) = (tempfile::tempdir().unwrap(), postcard::to_stdvec(&(FORMAT + 1)).unwrap());
     let refusal = async || format!("{:#}", open_when_free(dir.path()).await.err().unwrap());
-    Embedded::open(&storage(dir.path())).unwrap().log.close().await;
+    Embedded::open(&storage(dir.path()), &Default::default()).unwrap().log.close().await;
 
     let database = redb::Database::open(dir.path().join("events/00000000000000000001.redb")).unwrap();
     let write = database.begin_write().unwrap();
@@ -67,7 +67,7 @@ async fn a_newer_format_is_refused_by_either_store() {
 async fn a_damaged_index_is_built_again_from_the_log() {
     let dir = tempfile::tempdir().unwrap();
     for expected in [Some(1), None] {
-        let log = EmbeddedLog::open(dir.path(), &storage(dir.path())).unwrap();
+        let log = EmbeddedLog::open(dir.path(), &storage(dir.path()), &Default::default()).unwrap();
         assert_eq!(log.append(vec![event("a", &json!({}))]).await.unwrap()[0].position, expected);
         log.close().await;
         std::fs::write(dir.path().join("index.redb"), [7; 9000]).unwrap();
@@ -77,9 +77,12 @@ async fn a_damaged_index_is_built_again_from_the_log() {
 #[tokio::test]
 async fn a_full_history_drops_old_successes_first() {
     let dir = tempfile::tempdir().unwrap();
-    let log =
-        EmbeddedLog::open(dir.path(), &Storage { history_size: bytesize::ByteSize::kib(64), ..storage(dir.path()) })
-            .unwrap();
+    let log = EmbeddedLog::open(
+        dir.path(),
+        &Storage { history_size: bytesize::ByteSize::kib(64), ..storage(dir.path()) },
+        &Default::default(),
+    )
+    .unwrap();
     let entry = |position, verdict| Entry {
         position,
         subscription: Default::default(),
@@ -125,7 +128,12 @@ impl Disk {
             let file = FileBackend::new(File::options().read(true).write(true).open(path)?);
             builder.create_with_backend(Self { file, unsynced: Mutex::default(), power: power.clone() })
         };
-        EmbeddedLog::open_with(dir, &Storage { retention: std::time::Duration::ZERO, ..storage(dir) }, Arc::new(open))
+        EmbeddedLog::open_with(
+            dir,
+            &Storage { retention: std::time::Duration::ZERO, ..storage(dir) },
+            &Default::default(),
+            Arc::new(open),
+        )
     }
 
     /// When the power goes, each sector of the unsynced writes has reached the disk or not, by chance.

@@ -2,6 +2,7 @@
 
 use anyhow::Result;
 use rookery_actors::store::{StoreError, StoreResult};
+use rookery_actors::supervisor::Supervisor;
 use tokio::sync::oneshot;
 
 type Work = Box<dyn FnOnce() + Send>;
@@ -10,13 +11,11 @@ type Work = Box<dyn FnOnce() + Send>;
 pub struct Threads(flume::Sender<Work>);
 
 impl Threads {
-    pub fn new(name: &str, count: usize) -> Result<Self> {
+    pub fn new(name: &'static str, count: usize, supervisor: &Supervisor) -> Result<Self> {
         let (sender, receiver) = flume::bounded::<Work>(1024);
         for _ in 0..count {
             let receiver = receiver.clone();
-            std::thread::Builder::new().name(name.into()).spawn(move || {
-                receiver.iter().for_each(|work| drop(std::panic::catch_unwind(std::panic::AssertUnwindSafe(work))))
-            })?;
+            supervisor.thread(name, move || receiver.iter().for_each(|work| work()))?;
         }
         Ok(Self(sender))
     }

@@ -11,6 +11,7 @@ use rookery_actors::model::cursor::Position;
 use rookery_actors::model::error::Cause;
 use rookery_actors::model::time::Moment;
 use rookery_actors::store::{Bounds, StoreError, StoreResult};
+use rookery_actors::supervisor::Supervisor;
 use tokio::sync::oneshot;
 
 use super::index::Sweep;
@@ -47,13 +48,12 @@ pub struct Writer {
 }
 
 impl Writer {
-    pub fn start(files: Arc<Files>) -> Result<flume::Sender<Job>> {
+    pub fn start(files: Arc<Files>, supervisor: &Supervisor) -> Result<flume::Sender<Job>> {
         // Bounded by the bytes that `Waiting` lets in.
         let (jobs, queue) = flume::unbounded();
         let (wake, wakes) = flume::bounded(1);
         let indexed = files.clone();
-        let indexer =
-            std::thread::Builder::new().name("log-index".into()).spawn(move || keep_index(&indexed, &wakes))?;
+        let indexer = supervisor.thread("log-index", move || keep_index(&indexed, &wakes))?;
         let time_of = |position| anyhow::Ok(files.get(position)?.map(|event| event.accepted_at));
         let head = files.bounds.borrow().head;
         let (accepted_at, open_since) = (time_of(head)?.unwrap_or_default(), time_of(files.segments.firsts().1)?);
@@ -65,7 +65,7 @@ impl Writer {
             open_since,
             failure_log: FailureLog::new("writing the event log"),
         };
-        std::thread::Builder::new().name("log-writer".into()).spawn(move || writer.run(queue))?;
+        supervisor.thread("log-writer", move || writer.run(queue))?;
         Ok(jobs)
     }
 

@@ -1,6 +1,7 @@
 //! A node's one writer of the log, which commits whatever has gathered while it holds the lock on the head.
 
 use std::sync::Arc;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use deadpool_postgres::Object;
@@ -13,7 +14,7 @@ use rustc_hash::FxHashMap;
 use tokio::sync::mpsc;
 
 use super::bigint;
-use super::database::{Database, in_time, keep_if_sound, query};
+use super::database::{Database, keep_if_sound, query};
 use super::log::{BLOCKS, Head, PostgresLog, events_in, positions_in};
 use crate::store::batch::{Append, Batch};
 use crate::store::codec::pack_events;
@@ -24,19 +25,28 @@ const KNOWN_IDS: &str =
     "SELECT found FROM postings, unnest(positions) AS found WHERE index_key = ANY($1) AND found > $2";
 const INSERT: &str = "
     WITH moved AS (
-        UPDATE log SET head = $1, accepted_at = $2, written = written + $3 RETURNING segment
+        UPDATE log SET head = $1, accepted_at = $2, written = written + $3 WHERE $1::int8 IS NOT NULL RETURNING segment
     ), blocks AS (
         INSERT INTO events SELECT segment, block.* FROM moved, unnest($4::int8[], $5::bytea[]) AS block
     ) INSERT INTO postings SELECT segment, key, last, positions::int8[]
       FROM moved, unnest($6::int8[], $7::int8[], $8::text[]) AS posting (key, last, positions)";
 
+/// A trial without events cannot tell that a disk is full, so it repeats the latest failure for this long.
+const FAILURE_HOLDS: Duration = Duration::from_secs(5);
+
 pub async fn run(log: Arc<PostgresLog>, database: Database, node: i64, mut queue: mpsc::UnboundedReceiver<Append>) {
     let (mut appends, mut failure_log) = (Vec::new(), FailureLog::new("writing the event log"));
+    let mut failure: Option<(Instant, StoreError)> = None;
     while queue.recv_many(&mut appends, usize::MAX).await > 0 {
         let mut batch = Batch::new(std::mem::take(&mut appends));
-        let outcome = append(&log, &database, node, &mut batch).await;
-        if matches!(outcome, Ok(()) | Err(StoreError::Failed(_))) {
+        let is_trial = batch.is_empty();
+        let outcome = match &failure {
+            Some((at, error)) if is_trial && at.elapsed() < FAILURE_HOLDS => Err(error.clone()),
+            _ => append(&log, &database, node, &mut batch).await,
+        };
+        if !is_trial && matches!(outcome, Ok(()) | Err(StoreError::Failed(_))) {
             failure_log.note(&outcome);
+            failure = outcome.clone().err().map(|error| (Instant::now(), error));
         }
         batch.answer(outcome);
     }
@@ -44,7 +54,7 @@ pub async fn run(log: Arc<PostgresLog>, database: Database, node: i64, mut queue
 
 async fn append(log: &PostgresLog, database: &Database, node: i64, batch: &mut Batch) -> StoreResult<()> {
     let connection = database.lend().await?;
-    let committed = in_time(commit(log, &connection, node, batch)).await;
+    let committed = database.in_time(commit(log, &connection, node, batch)).await;
     let (head, events) = keep_if_sound(connection, committed)??;
     // The events are stored. If this node cannot read those before them just now, its next poll does.
     let _ = log.advance(head, &events).await;
@@ -70,6 +80,12 @@ async fn commit(
     if let Err(full) = require_within(log.settings.max_size, head.bytes) {
         connection.batch_execute("ROLLBACK").await?;
         return Ok(Err(full));
+    }
+    if batch.is_empty() {
+        // A trial: it shows that this role may write, and changes nothing.
+        Rows::default().insert(connection).await?;
+        connection.batch_execute("ROLLBACK").await?;
+        return Ok(Ok((head, Vec::new())));
     }
     if !is_same_incarnation {
         head.epochs.begin(head.bounds.head);
@@ -143,8 +159,9 @@ impl Rows {
     /// Adds the events to the open segment and moves the head behind them. The caller holds the head's lock.
     pub async fn insert(&self, connection: &Object) -> Result<()> {
         let Self { accepted_at, blocks: (ends, blocks), postings: (keys, lasts, positions) } = self;
-        let Some(head) = ends.last() else { return Ok(()) };
         let bytes = bigint(blocks.iter().map(Vec::len).sum::<usize>());
-        query(connection, INSERT, &[head, accepted_at, &bytes, ends, blocks, keys, lasts, positions]).await.map(drop)
+        query(connection, INSERT, &[&ends.last(), accepted_at, &bytes, ends, blocks, keys, lasts, positions])
+            .await
+            .map(drop)
     }
 }

@@ -72,13 +72,16 @@ impl Node {
             partitions: gauge("cluster_partitions", "Partitions that run on this node, of 64"),
             other_catalogs: gauge("cluster_other_catalogs", "Nodes whose catalog differs from this node's"),
         });
-        actix_web::rt::spawn(store.mailbox.clone().serve(router.clone(), store.signals.clone()));
-        actix_web::rt::spawn(node.clone().keep_lease());
+        let supervisor = router.supervisor();
+        actix_web::rt::spawn(
+            supervisor.task("mail", store.mailbox.clone().serve(router.clone(), store.signals.clone())),
+        );
+        actix_web::rt::spawn(supervisor.task("lease", node.clone().keep_lease()));
         let began = Instant::now();
         while !node.balance().await? && began.elapsed() < STEADY {
             node.signals.nodes.wait(Duration::from_millis(100)).await;
         }
-        actix_web::rt::spawn(node.clone().keep_balance());
+        actix_web::rt::spawn(supervisor.task("balancing", node.clone().keep_balance()));
         router.commands.ask_all(Command::LearnLayouts).await?;
         Ok(node)
     }

@@ -1,4 +1,4 @@
-//! Connections to PostgreSQL: sessions, pools and reconnection.
+//! Connections to PostgreSQL: sessions, pools, deadlines and reconnection.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -9,17 +9,21 @@ use futures_util::future::BoxFuture;
 use parking_lot::Mutex;
 use rookery_actors::store::{StoreError, StoreResult};
 use tokio::runtime::Handle;
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 use tokio::task::JoinHandle;
 use tokio_postgres::types::ToSql;
 use tokio_postgres::{AsyncMessage, Client, Config, Notification, Row};
 use tokio_postgres_rustls::MakeRustlsConnect;
+use tokio_util::task::AbortOnDropHandle;
 
 use crate::config::DatabaseUrl;
 
-/// The longest wait for a connection, and for the work on one.
+/// The longest wait for a connection, with its handshake.
 const CONNECT_TIMEOUT: Duration = Duration::from_secs(4);
-const WORK_TIMEOUT: Duration = Duration::from_secs(30);
+/// The deadline of ordinary work, and of work that grows with the data, such as a long list.
+pub const WORK_TIMEOUT: Duration = Duration::from_secs(10);
+pub const LONG_WORK_TIMEOUT: Duration = Duration::from_secs(120);
+const NO_ANSWER: &str = "the database did not answer in time";
 const LONGEST_BACK_OFF: Duration = Duration::from_secs(2);
 
 /// Every query has an index, and a plan made while a table was empty must not scan it once it is large.
@@ -36,6 +40,8 @@ pub type Params<'a> = &'a [&'a (dyn ToSql + Sync)];
 pub struct Address {
     config: Config,
     tls: MakeRustlsConnect,
+    /// Closes every connection that was made from this address or a copy of it.
+    close_all: watch::Sender<()>,
 }
 
 impl Address {
@@ -43,7 +49,7 @@ impl Address {
         let DatabaseUrl { mut config, tls } = DatabaseUrl::parse(url)?;
         config.connect_timeout(CONNECT_TIMEOUT);
         config.keepalives_idle(Duration::from_secs(10)).tcp_user_timeout(Duration::from_secs(10));
-        Ok(Self { config, tls: MakeRustlsConnect::new(tls) })
+        Ok(Self { config, tls: MakeRustlsConnect::new(tls), close_all: Default::default() })
     }
 
     /// The name under which a node's connections show in `pg_stat_activity`.
@@ -52,22 +58,45 @@ impl Address {
         self
     }
 
-    /// A connection of its own, with the notifications that reach it.
-    pub async fn connect(
-        &self,
-    ) -> Result<(Client, JoinHandle<()>, mpsc::UnboundedReceiver<Notification>), tokio_postgres::Error> {
+    /// A connection of its own.
+    pub async fn connect(&self) -> Result<Session> {
+        Ok(tokio::time::timeout(CONNECT_TIMEOUT, self.begin_session()).await.context(NO_ANSWER)??)
+    }
+
+    async fn begin_session(&self) -> Result<Session, tokio_postgres::Error> {
+        let mut closing = self.close_all.subscribe();
         let (client, mut connection) = self.config.connect(self.tls.clone()).await?;
         let (notify, notifications) = mpsc::unbounded_channel();
-        let driver = tokio::spawn(async move {
+        let drive = async move {
             while let Some(Ok(message)) = std::future::poll_fn(|task| connection.poll_message(task)).await {
                 if let AsyncMessage::Notification(notification) = message {
                     let _ = notify.send(notification);
                 }
             }
-        });
+        };
+        let driver = AbortOnDropHandle::new(tokio::spawn(async move {
+            tokio::select! {
+                () = drive => {}
+                Ok(()) = closing.changed() => {}
+            }
+        }));
         client.batch_execute(SESSION).await?;
-        Ok((client, driver, notifications))
+        Ok(Session { client, notifications, driver })
     }
+
+    /// Whatever has silenced one connection, such as a pooler or a firewall, has mostly silenced the others too.
+    /// So when work misses its deadline they are all closed, and need not each run into their own.
+    pub async fn within<T>(&self, deadline: Duration, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let outcome = tokio::time::timeout(deadline, work).await;
+        outcome.inspect_err(|_| self.close_all.send_replace(())).context(NO_ANSWER)?
+    }
+}
+
+/// A connection, which closes when this is dropped.
+pub struct Session {
+    pub client: Client,
+    pub notifications: mpsc::UnboundedReceiver<Notification>,
+    driver: AbortOnDropHandle<()>,
 }
 
 /// Connections live on the runtime that opened the store, since the one that asks for a connection may end first.
@@ -76,10 +105,10 @@ struct Connector(Address, Handle);
 impl Connect for Connector {
     fn connect(&self, _: &Config) -> BoxFuture<'_, Result<(Client, JoinHandle<()>), tokio_postgres::Error>> {
         let address = self.0.clone();
-        let connecting = self.1.spawn(async move { address.connect().await });
+        let connecting = AbortOnDropHandle::new(self.1.spawn(async move { address.begin_session().await }));
         Box::pin(async {
             let Ok(connected) = connecting.await else { return std::future::pending().await };
-            connected.map(|(client, driver, _)| (client, driver))
+            connected.map(|session| (session.client, session.driver.detach()))
         })
     }
 }
@@ -93,6 +122,8 @@ struct Outage {
 #[derive(Clone)]
 pub struct Database {
     pool: Pool,
+    address: Arc<Address>,
+    deadline: Duration,
     outage: Arc<Mutex<Option<Outage>>>,
 }
 
@@ -100,7 +131,17 @@ impl Database {
     pub fn new(address: &Address, connections: usize) -> Result<Self> {
         let connector = Connector(address.clone(), Handle::current());
         let manager = Manager::from_connect(address.config.clone(), connector, ManagerConfig::default());
-        Ok(Self { pool: Pool::builder(manager).max_size(connections).build()?, outage: Arc::default() })
+        let pool = Pool::builder(manager).max_size(connections).build()?;
+        Ok(Self { pool, address: address.clone().into(), deadline: WORK_TIMEOUT, outage: Arc::default() })
+    }
+
+    /// The same pool, with another deadline for each piece of work.
+    pub fn with_deadline(&self, deadline: Duration) -> Self {
+        Self { deadline, ..self.clone() }
+    }
+
+    pub async fn in_time<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        self.address.within(self.deadline, work).await
     }
 
     pub async fn lend(&self) -> StoreResult<Object> {
@@ -131,7 +172,7 @@ impl Database {
 
     pub async fn query(&self, sql: &str, params: Params<'_>) -> StoreResult<Vec<Row>> {
         let connection = self.lend().await?;
-        let rows = in_time(query(&connection, sql, params)).await;
+        let rows = self.in_time(query(&connection, sql, params)).await;
         keep_if_sound(connection, rows)
     }
 
@@ -146,10 +187,6 @@ impl Database {
 
 pub async fn query(connection: &Object, sql: &str, params: Params<'_>) -> Result<Vec<Row>> {
     Ok(connection.query(&connection.prepare_cached(sql).await?, params).await?)
-}
-
-pub async fn in_time<T>(work: impl Future<Output = Result<T>>) -> Result<T> {
-    tokio::time::timeout(WORK_TIMEOUT, work).await.context("the database did not answer in time")?
 }
 
 /// Closes a connection on which work has failed, which also ends any transaction that is open on it.

@@ -15,6 +15,8 @@ use crate::store::FORMAT;
 
 /// With a second for the others to notice, a dead node's partitions run elsewhere after 11 s.
 pub const LEASE: Duration = Duration::from_secs(10);
+/// A renewal goes out every second, so it is the first to notice a silence. This leaves time for another.
+pub const RENEWAL_TIMEOUT: Duration = Duration::from_secs(4);
 
 /// What a node tells the others about its catalog.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]

@@ -2,6 +2,8 @@
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
+use std::sync::atomic::Ordering::SeqCst;
 use std::time::Duration;
 
 use async_trait::async_trait;
@@ -11,18 +13,18 @@ use rookery_actors::model::event::Event;
 use rookery_actors::model::history::Entry;
 use rookery_actors::model::key::Key;
 use rookery_actors::store::{Appended, Bounds, EventLog, Order, StoreError, StoreResult};
+use rookery_actors::supervisor::Supervisor;
 use tokio::sync::{mpsc, watch};
 use tokio_postgres::Row;
-use tokio_util::sync::CancellationToken;
 
 use super::bigint;
-use super::database::Database;
+use super::database::{Database, LONG_WORK_TIMEOUT};
 use super::signals::Signals;
 use crate::config::Storage;
 use crate::store::batch::{Append, Waiting};
 use crate::store::codec::{HistoryPage, HistoryRow, pack_history, unpack_events};
 use crate::store::recent::Recent;
-use crate::store::{ROW_POSITIONS, SEGMENTS_PER_RETENTION, first_positions, require_within};
+use crate::store::{ROW_POSITIONS, SEGMENTS_PER_RETENTION, first_positions};
 
 /// The first `$2` blocks that end after the position `$1`.
 pub const BLOCKS: &str = "SELECT packed FROM events WHERE last_position > $1 ORDER BY last_position LIMIT $2";
@@ -35,6 +37,7 @@ const BLOCKS_AT_ONCE: i64 = 32;
 /// A node that is further behind does not fill its memory with the events between.
 const FOLLOWED_EVENTS: u64 = 20_000;
 const POLL_EVERY: Duration = Duration::from_millis(500);
+const WENT_BACK: &str = "the database has gone back to an earlier state";
 
 /// The row of the table `log`.
 pub struct Head {
@@ -70,14 +73,16 @@ pub struct PostgresLog {
     waiting: Waiting,
     /// Bounded by the bytes that `waiting` lets in.
     appends: mpsc::UnboundedSender<Append>,
-    /// Cancelled if the database lacks events that this node has seen, as after a restore.
-    pub went_back: CancellationToken,
+    /// Set if the database lacks events that this node has seen, as after a restore.
+    went_back: AtomicBool,
+    supervisor: Supervisor,
 }
 
 impl PostgresLog {
     pub async fn open(
         database: Database,
         settings: &Storage,
+        supervisor: &Supervisor,
     ) -> StoreResult<(Arc<Self>, mpsc::UnboundedReceiver<Append>)> {
         let (Head { bounds, epochs, .. }, (appends, queue)) = (Head::read(&database).await?, mpsc::unbounded_channel());
         let log = Self {
@@ -89,7 +94,8 @@ impl PostgresLog {
             following: Default::default(),
             waiting: Waiting::default(),
             appends,
-            went_back: CancellationToken::new(),
+            went_back: false.into(),
+            supervisor: supervisor.clone(),
         };
         Ok((log.into(), queue))
     }
@@ -107,10 +113,11 @@ impl PostgresLog {
         let known = self.epochs().cursor(known);
         let head = read.await?;
         if !head.epochs.contain(known, head.bounds.head) {
-            self.went_back.cancel();
+            self.went_back.store(true, SeqCst);
+            self.supervisor.fail(WENT_BACK);
         }
-        if self.went_back.is_cancelled() {
-            return Err(StoreError::failed("the database has gone back to an earlier state"));
+        if self.went_back.load(SeqCst) {
+            return Err(StoreError::failed(WENT_BACK));
         }
         Ok(head)
     }
@@ -240,8 +247,9 @@ impl EventLog for PostgresLog {
 
     async fn trim(&self, through: Position) -> StoreResult<()> {
         let age = (self.settings.retention / SEGMENTS_PER_RETENTION).as_secs_f64();
-        self.database.query("SELECT trim_log($1, $2)", &[&bigint(through), &age]).await?;
-        self.database.query("SELECT trim_history($1)", &[&bigint(self.settings.history_size.0)]).await?;
+        let database = self.database.with_deadline(LONG_WORK_TIMEOUT);
+        database.query("SELECT trim_log($1, $2)", &[&bigint(through), &age]).await?;
+        database.query("SELECT trim_history($1)", &[&bigint(self.settings.history_size.0)]).await?;
         self.bounds().await.map(drop)
     }
 
@@ -278,6 +286,6 @@ impl EventLog for PostgresLog {
     }
 
     async fn health(&self) -> StoreResult<()> {
-        require_within(self.settings.max_size, self.continued(Head::read(&self.database)).await?.bytes)
+        self.append(Vec::new()).await.map(drop)
     }
 }

@@ -17,11 +17,12 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use rookery_actors::model::cursor::Epochs;
 use rookery_actors::model::subscription::Partitions;
+use rookery_actors::supervisor::Supervisor;
 use tokio_postgres::Transaction;
 
 pub use self::cluster::Node;
-use self::database::{Address, Database};
-use self::leases::Leases;
+use self::database::{Address, Database, LONG_WORK_TIMEOUT};
+use self::leases::{Leases, RENEWAL_TIMEOUT};
 use self::log::PostgresLog;
 use self::mail::Mailbox;
 pub use self::migrate::migrate;
@@ -47,17 +48,20 @@ pub struct Postgres {
 }
 
 impl Postgres {
-    pub async fn open(url: &str, settings: &Storage, sealer: Sealer) -> Result<Self> {
+    pub async fn open(url: &str, settings: &Storage, sealer: Sealer, supervisor: &Supervisor) -> Result<Self> {
         let node = rand::random_range(1..1 << 53);
         let address = Address::parse(url)?.for_node(node);
         prepare(&address, &sealer).await?;
         let (database, signals) = (Database::new(&address, CONNECTIONS)?, Arc::new(Signals::default()));
-        let leases = Arc::new(Leases::new(node, database.clone(), Database::new(&address, 1)?));
-        let (log, appends) = PostgresLog::open(database.clone(), settings).await?;
+        let renewals = Database::new(&address, 1)?.with_deadline(RENEWAL_TIMEOUT);
+        let leases = Arc::new(Leases::new(node, database.clone(), renewals));
+        let (log, appends) = PostgresLog::open(database.clone(), settings, supervisor).await?;
         let mut tasks = tokio::task::JoinSet::new();
-        tasks.spawn(appender::run(log.clone(), Database::new(&address, 1)?, node, appends));
-        tasks.spawn(log.clone().follow(signals.clone()));
-        tasks.spawn(signals.clone().listen(address, node));
+        tasks.spawn(
+            supervisor.task("log-writer", appender::run(log.clone(), Database::new(&address, 1)?, node, appends)),
+        );
+        tasks.spawn(supervisor.task("log-follower", log.clone().follow(signals.clone())));
+        tasks.spawn(supervisor.task("notifications", signals.clone().listen(address, node)));
         Ok(Self {
             state: Arc::new(PostgresState::new(database.clone(), sealer.clone(), leases.clone())),
             mailbox: Arc::new(Mailbox::new(database, node)),
@@ -72,8 +76,11 @@ impl Postgres {
 
 /// Makes the schema or brings it up to date, and checks that its secrets are sealed with this key.
 async fn prepare(address: &Address, sealer: &Sealer) -> Result<()> {
-    let (mut client, ..) = address.connect().await.context("cannot reach the database of storage.postgres")?;
-    let setup = client.transaction().await?;
+    let mut session = address.connect().await.context("cannot reach the database of storage.postgres")?;
+    address.within(LONG_WORK_TIMEOUT, async { set_up(session.client.transaction().await?, sealer).await }).await
+}
+
+async fn set_up(setup: Transaction<'_>, sealer: &Sealer) -> Result<()> {
     // Nodes that start together take turns.
     setup.batch_execute("SELECT pg_advisory_xact_lock(hashtext('rookery'))").await?;
     let exists = "SELECT EXISTS (SELECT FROM pg_tables WHERE (schemaname, tablename) = ('rookery', 'store'))";

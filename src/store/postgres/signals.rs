@@ -3,9 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use anyhow::Result;
+use futures_util::TryFutureExt;
 use tokio::sync::Notify;
 
-use super::database::Address;
+use super::database::{Address, WORK_TIMEOUT};
 
 #[derive(Default)]
 pub struct Signal(Notify);
@@ -32,21 +34,25 @@ pub struct Signals {
 
 impl Signals {
     pub async fn listen(self: Arc<Self>, address: Address, node: i64) {
-        let own = node.to_string();
         loop {
-            if let Ok((client, _, mut notifications)) = address.connect().await
-                && client.batch_execute("LISTEN rookery_log; LISTEN rookery_nodes; LISTEN rookery_mail").await.is_ok()
-            {
-                while let Some(notification) = notifications.recv().await {
-                    match (notification.channel(), notification.payload() == own) {
-                        ("rookery_log", false) => self.log.raise(),
-                        ("rookery_nodes", _) => self.nodes.raise(),
-                        ("rookery_mail", true) => self.mail.raise(),
-                        _ => {}
-                    }
-                }
-            }
+            let _ = self.listen_once(&address, &node.to_string()).await;
             tokio::time::sleep(Duration::from_millis(rand::random_range(500..1500))).await;
         }
+    }
+
+    /// Returns when its connection has closed.
+    async fn listen_once(&self, address: &Address, own: &str) -> Result<()> {
+        let mut session = address.connect().await?;
+        let listen = session.client.batch_execute("LISTEN rookery_log; LISTEN rookery_nodes; LISTEN rookery_mail");
+        address.within(WORK_TIMEOUT, listen.err_into()).await?;
+        while let Some(notification) = session.notifications.recv().await {
+            match (notification.channel(), notification.payload() == own) {
+                ("rookery_log", false) => self.log.raise(),
+                ("rookery_nodes", _) => self.nodes.raise(),
+                ("rookery_mail", true) => self.mail.raise(),
+                _ => {}
+            }
+        }
+        Ok(())
     }
 }

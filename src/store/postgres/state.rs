@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use anyhow::Result;
 use async_trait::async_trait;
 use deadpool_postgres::Object;
+use futures_util::TryFutureExt;
 use quick_cache::sync::Cache;
 use rookery_actors::model::cursor::Position;
 use rookery_actors::model::progress::Progress;
@@ -17,7 +18,7 @@ use rookery_actors::store::{
 use tokio_postgres::Row;
 
 use super::bigint;
-use super::database::{Database, Params, in_time, keep_if_sound, query};
+use super::database::{Database, LONG_WORK_TIMEOUT, Params, keep_if_sound, query};
 use super::leases::Leases;
 use crate::secrets::Sealer;
 use crate::store::{codec, rate_limit};
@@ -103,7 +104,8 @@ impl PostgresState {
     /// The best plan for a list depends on how common its tags are, so none is kept.
     async fn list(&self, sql: &str, params: Params<'_>) -> StoreResult<Vec<Row>> {
         let connection = self.database.lend().await?;
-        let rows = in_time(async { Ok(connection.query(sql, params).await?) }).await;
+        let rows =
+            self.database.with_deadline(LONG_WORK_TIMEOUT).in_time(connection.query(sql, params).err_into()).await;
         keep_if_sound(connection, rows)
     }
 }
@@ -139,7 +141,8 @@ impl StateStore for PostgresState {
     async fn write_subscription(&self, write: SubscriptionWrite) -> StoreResult<Written> {
         let (connection, first) =
             (self.database.lend().await?, write.new.as_ref().and_then(|new| new.first_progress()));
-        let written = in_time(write_subscription(&connection, &self.sealer, &write, first.as_ref())).await;
+        let written =
+            self.database.in_time(write_subscription(&connection, &self.sealer, &write, first.as_ref())).await;
         keep_if_sound(connection, written)
     }
 

@@ -13,7 +13,8 @@ use crate::testing::postgres::Server;
 use crate::testing::{event, storage};
 
 async fn open(server: &Server) -> Result<Postgres> {
-    Postgres::open(&server.url("postgres"), &storage("unused".as_ref()), Sealer::new([1; 32])).await
+    Postgres::open(&server.url("postgres"), &storage("unused".as_ref()), Sealer::new([1; 32]), &Default::default())
+        .await
 }
 
 async fn open_as_owner(server: &Server) -> Postgres {
@@ -78,7 +79,8 @@ async fn nodes_that_append_together_leave_no_gap_and_store_each_id_once() {
 async fn retention_drops_partitions_of_the_table() {
     let server = Server::start(&[]);
     let settings = Storage { retention: std::time::Duration::ZERO, ..storage("unused".as_ref()) };
-    let log = &Postgres::open(&server.url("postgres"), &settings, Sealer::new([1; 32])).await.unwrap();
+    let log =
+        &Postgres::open(&server.url("postgres"), &settings, Sealer::new([1; 32]), &Default::default()).await.unwrap();
     let tables = || server.sql("postgres", "SELECT tablename FROM pg_tables WHERE tablename ~ '^events_' ORDER BY 1");
     for _ in 0..3 {
         log.log.append(vec![event("", &json!({})); 2]).await.unwrap();

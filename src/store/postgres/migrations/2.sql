@@ -5,3 +5,8 @@ DELETE FROM nodes;
 ALTER TABLE nodes ADD COLUMN format_version bigint NOT NULL;
 
 ALTER TABLE turns RENAME TO rate_limits;
+
+-- A publication refuses changes to a table without a primary key, unless it may name rows by all their columns.
+ALTER TABLE store REPLICA IDENTITY FULL;
+ALTER TABLE log REPLICA IDENTITY FULL;
+ALTER TABLE history REPLICA IDENTITY FULL;
