@@ -40,7 +40,9 @@ pub struct Start {
 
 pub struct Page {
     pub events: Vec<Arc<Event>>,
-    /// Every match from the beginning of the range up to and including this position is in `events`.
+    /// Events that may have matched, and can no longer be read.
+    pub damaged: Vec<Position>,
+    /// Every match from the beginning of the range up to and including this position is in the page.
     pub through: Position,
 }
 
@@ -56,7 +58,8 @@ impl Reader {
         let far_end = if order == Order::OldestFirst { *range.end() } else { *range.start() };
         let mut best: Option<(Vec<Position>, Position)> = None;
         // The rarest filter gets furthest with `limit` positions, so it leaves the least to read.
-        for keys in selector.key_sets() {
+        for mut keys in selector.key_sets() {
+            keys.push(key::DAMAGED);
             let positions = self.log.search(&keys, range.clone(), order, limit).await?;
             let through = positions.last().copied().filter(|_| positions.len() >= limit).unwrap_or(far_end);
             if best.as_ref().is_none_or(|(most, reach)| {
@@ -77,7 +80,8 @@ impl Reader {
         limit: usize,
         bytes: usize,
     ) -> StoreResult<Page> {
-        let (mut events, mut reads, mut read_bytes, mut kept_bytes) = (Vec::new(), 0, 0, 0);
+        let (mut events, mut damaged) = (Vec::new(), Vec::new());
+        let (mut reads, mut read_bytes, mut kept_bytes) = (0, 0, 0);
         loop {
             // One more than is wanted, to learn whether the page reaches the end of the range.
             let (positions, reach) =
@@ -90,13 +94,18 @@ impl Reader {
                 {
                     return Ok(Page {
                         events,
+                        damaged,
                         through: if order == Order::OldestFirst { position - 1 } else { position + 1 },
                     });
                 }
                 reads += 1;
                 let Some(event) = self.log.get(position).await? else { continue };
                 read_bytes += event.data.len();
-                if selector.matches(&event) {
+                if !selector.matches(&event) {
+                    continue;
+                } else if event.is_damaged() {
+                    damaged.push(position);
+                } else {
                     kept_bytes += event.data.len();
                     events.push(event);
                 }
@@ -107,7 +116,7 @@ impl Reader {
                 *range.start()..=reach.saturating_sub(1)
             };
             if range.is_empty() || reach == 0 {
-                return Ok(Page { events, through: reach });
+                return Ok(Page { events, damaged, through: reach });
             }
         }
     }
@@ -129,6 +138,7 @@ impl Reader {
             }
             let page = self.page(selector, after + 1..=through, Order::OldestFirst, PAGE_READS, PAGE_BYTES).await?;
             count += page.events.iter().filter(|event| !waiting.probed.contains(&event.position)).count() as u64;
+            count += page.damaged.len() as u64;
             after = page.through;
             tokio::task::yield_now().await;
         }

@@ -20,6 +20,10 @@ groups:
         expr: sum(increase(rookery_deliveries_total{outcome=~"given_up|expired|stale"}[1h])) > 0
         annotations:
           summary: Events were given up. They can be redelivered while they are within retention.
+      - alert: RookeryFoundDamage
+        expr: increase(rookery_damaged_events_total[1h]) > 0
+        annotations:
+          summary: Stored events failed their checksums. The log names the file; check the disk.
       - alert: RookeryBacklogIsOld
         expr: rookery_backlog_age_seconds > 3600
         annotations:

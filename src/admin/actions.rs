@@ -86,6 +86,10 @@ pub async fn send_again(app: &App, operator: &Operator, id: &str, what: Redelive
                 return Err(Problem::unprocessable(
                     "The event does not pass this subscription's filters, so its login may not be meant to see it.",
                 ));
+            } else if event.is_damaged() {
+                return Err(Problem::unprocessable(
+                    "The event's stored copy is damaged; have its source send it again.",
+                ));
             } else if event.is_too_large() {
                 return Err(Problem::unprocessable(
                     "The event is too large for a webhook; an agent can read it with events_get.",

@@ -51,7 +51,7 @@ pub struct EventView {
     pub name: String,
     pub timestamp: String,
     pub accepted_at: String,
-    /// `accepted`, `too_large` or `test`.
+    /// `accepted`, `too_large`, `test` or `damaged`.
     pub status: &'static str,
     pub bytes: usize,
 }
@@ -64,7 +64,9 @@ impl From<&Event> for EventView {
             name: event.name.clone(),
             timestamp: event.timestamp.clone(),
             accepted_at: event.accepted_at.to_string(),
-            status: if event.is_too_large() {
+            status: if event.is_damaged() {
+                "damaged"
+            } else if event.is_too_large() {
                 "too_large"
             } else if event.is_test {
                 "test"
@@ -94,7 +96,7 @@ pub struct Trace {
 pub struct Delivery {
     pub subscription: String,
     /// `delivered`, `pending`, `retrying`, `given_up`, `declined`, `too_large`, `expired`, `stale`, `dropped`,
-    /// or `settled` where the history no longer says how it ended.
+    /// `damaged`, or `settled` where the history no longer says how it ended.
     pub status: &'static str,
     pub attempts: Vec<AttemptView>,
 }

@@ -146,6 +146,9 @@ fn outcome(delivery: &Delivery, event: &Event) -> Answer {
             format!("It matched, but the event was given up after {count} attempts. The last failed because {cause}.")
         }
         "declined" => format!("It matched, but its callback declined the event: {cause}."),
+        "damaged" => {
+            "The event was not sent, because its stored copy is damaged. The router's log names the file.".into()
+        }
         "dropped" => "It matched, but it ended or was suspended before the event was delivered.".into(),
         "settled" => "It matched, and the event was acknowledged or given up; the history no longer says which.".into(),
         _ => "It matched, but its callback was down for longer than the event could wait.".into(),

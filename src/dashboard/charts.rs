@@ -32,7 +32,7 @@ pub async fn sample(app: Data<App>, state: Data<super::State>) {
     let (metrics, mut before) = (app.router.metrics(), [0; 4]);
     loop {
         tokio::time::sleep(EVERY).await;
-        let lost = [Verdict::GivenUp, Verdict::Expired, Verdict::Stale, Verdict::TooLarge]
+        let lost = [Verdict::GivenUp, Verdict::Expired, Verdict::Stale, Verdict::TooLarge, Verdict::Damaged]
             .map(|verdict| metrics.counted(verdict))
             .iter()
             .sum();

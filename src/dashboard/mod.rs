@@ -190,7 +190,7 @@ impl Visit<'_> {
         match status {
             "active" | "delivered" | "accepted" => "good",
             "failing" | "retrying" | "suspended" | "held" | "declined" | "too_large" => "warn",
-            "down" | "given_up" | "expired" | "stale" => "bad",
+            "down" | "given_up" | "expired" | "stale" | "damaged" => "bad",
             _ => "soft",
         }
     }

@@ -124,7 +124,8 @@ pub async fn poll(app: &App, login: &Login, call: &Call) -> Result<String, Refus
     let start = reader.start(&selector, resume).await?;
     let page = reader.page(&selector, start.position + 1..=start.head, Order::OldestFirst, limit, usize::MAX).await?;
     // Retention may have passed the start while the page was read.
-    let truncated = start.truncated || reader.log.watch().borrow().trimmed.min(start.head) > start.position;
+    let is_overtaken = reader.log.watch().borrow().trimmed.min(start.head) > start.position;
+    let truncated = start.truncated || is_overtaken || !page.damaged.is_empty();
 
     let mut result =
         String::with_capacity(256 + page.events.iter().map(|event| event.agent_data().len() + 192).sum::<usize>());

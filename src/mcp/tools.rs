@@ -157,6 +157,7 @@ async fn get(app: &App, login: &Login, input: &Value) -> Result<String, Refusal>
         );
     }
     match &events[..] {
+        [event] if event.is_damaged() => Err(Refusal::Invalid(format!("The stored copy of {id} is damaged."))),
         [event] => Ok(object(event, &event.data)),
         [] => Err(not_found(app, &format!("the id {id}"))),
         _ => Err(Refusal::Invalid(format!(

@@ -59,6 +59,7 @@ pub async fn start(config: Config, origin: Origin, admin_key: Option<String>) ->
     let sites = config.endpoints.iter().map(|endpoint| Site::new(endpoint).map(Arc::new)).collect::<Result<_>>()?;
     let supervisor = Supervisor::default();
     let store = Store::open(&config.storage, &supervisor).await?;
+    store.register(&mut metrics);
     let (log, state, sealer) = store.parts();
     let listen = &config.server.listen;
     let listener = listener::bind(listen).with_context(|| {

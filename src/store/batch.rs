@@ -1,11 +1,12 @@
 //! Group commit: the bounded queue of appends, and the placing of a gathered batch in the log.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
 use rookery_actors::model::cursor::{Epochs, Position};
-use rookery_actors::model::event::Event;
+use rookery_actors::model::event::{Envelope, Event};
 use rookery_actors::model::key::Key;
 use rookery_actors::model::time::Moment;
 use rookery_actors::store::{Appended, Bounds, StoreError, StoreResult};
@@ -75,19 +76,14 @@ impl Batch {
     }
 
     /// Places the events after `head`, but for repeats of each other and of the stored events in `known`.
-    pub fn place(&mut self, known: Vec<Arc<Event>>, head: Position, epochs: &Epochs, now: Moment) -> Vec<Arc<Event>> {
-        let key_of = |event: &Event| {
-            rookery_actors::model::key::of_id(
-                rookery_actors::model::key::of_type(&event.workspace, &event.name),
-                event.id.as_str(),
-            )
-        };
-        let mut seen: FxHashMap<Key, SmallVec<[Arc<Event>; 1]>> = FxHashMap::default();
-        known.into_iter().for_each(|event| seen.entry(key_of(&event)).or_default().push(event));
-        let mut placed = Vec::new();
+    pub fn place(&mut self, known: &[Envelope], head: Position, epochs: &Epochs, now: Moment) -> Vec<Arc<Event>> {
+        let stored: HashSet<_> = known.iter().map(|event| (&event.id, &event.workspace, &event.name)).collect();
+        let (mut placed, mut seen) = (Vec::new(), FxHashMap::<Key, SmallVec<[Arc<Event>; 1]>>::default());
         let mut place = |mut event: Event| {
             let twins = event.id_key().map(|key| seen.entry(key).or_default());
-            if twins.as_ref().is_some_and(|twins| twins.iter().any(|twin| twin.is_same_as(&event))) {
+            let identity = (&event.id, &event.workspace, &event.name);
+            let is_twin = |twin: &Arc<Event>| identity == (&twin.id, &twin.workspace, &twin.name);
+            if twins.as_ref().is_some_and(|twins| stored.contains(&identity) || twins.iter().any(is_twin)) {
                 return Appended { id: event.id, position: None };
             }
             event.place(epochs.cursor(head + 1 + placed.len() as u64), now);

@@ -2,14 +2,15 @@
 
 use anyhow::{Context, Result};
 use rookery_actors::model::cursor::Position;
-use rookery_actors::model::event::Event;
+use rookery_actors::model::event::{Envelope, Event};
 use rookery_actors::model::history::{Entry, Verdict};
 use rookery_actors::model::subscription::{Subscription, SubscriptionId};
 
+use super::record;
 use crate::secrets::Sealer;
 
 /// With redb's overhead this fills a page of 16 KiB, which is also all that reading one event costs.
-const BLOCK_BYTES: usize = 16_300;
+pub const BLOCK_BYTES: usize = 16_300;
 /// A row of history covers fewer positions than this, which bounds the rows to look at for one event.
 pub const HISTORY_SPAN: Position = 512;
 const HISTORY_ENTRIES: usize = 440;
@@ -30,7 +31,8 @@ pub fn pack_events<E: AsRef<Event>>(events: &[E], mut take: impl FnMut(&[E], &[u
     let (mut block, mut first) = (Vec::with_capacity(2 * BLOCK_BYTES), 0);
     for (index, event) in events.iter().enumerate() {
         let start = block.len();
-        block = postcard::to_io(event.as_ref(), block)?;
+        let (envelope, payload) = event.as_ref().stored_parts();
+        record::write(&mut block, record::EVENT, &envelope, &payload)?;
         if block.len() > BLOCK_BYTES && start > 0 {
             take(&events[first..index], &block[..start])?;
             block.drain(..start);
@@ -40,14 +42,14 @@ pub fn pack_events<E: AsRef<Event>>(events: &[E], mut take: impl FnMut(&[E], &[u
     if block.is_empty() { Ok(()) } else { take(&events[first..], &block) }
 }
 
-pub fn unpack_events(mut block: &[u8]) -> Result<Vec<Event>> {
-    let mut events = Vec::new();
-    while !block.is_empty() {
-        let (event, rest) = postcard::take_from_bytes(block)?;
-        events.push(event);
-        block = rest;
-    }
-    Ok(events)
+/// The events of a block whose envelopes are whole.
+pub fn unpack_events(block: &[u8]) -> impl Iterator<Item = Event> {
+    record::scan(record::EVENT, block).filter_map(|record| Some(Event::from_stored(record.head()?, record.body())))
+}
+
+/// The envelope with which a block begins. The rest of the block may be cut off.
+pub fn first_envelope(block: &[u8]) -> Option<Envelope> {
+    record::scan(record::EVENT, block).next()?.head()
 }
 
 pub struct HistoryRow {

@@ -4,18 +4,21 @@ mod batch;
 mod codec;
 #[cfg(test)]
 mod contract;
+mod damage;
 pub mod embedded;
 #[cfg(test)]
 mod faults;
 pub mod postgres;
 mod rate_limit;
 mod recent;
+mod record;
 mod upgrade;
 
 use std::sync::Arc;
 
 use anyhow::{Context, Result, bail};
 use bytesize::ByteSize;
+use prometheus_client::registry::Registry;
 use rookery_actors::model::cursor::Position;
 use rookery_actors::store::{EventLog, Order, StateStore, StoreError, StoreResult};
 use rookery_actors::supervisor::Supervisor;
@@ -53,6 +56,14 @@ impl Store {
             Self::Embedded(store) => (store.log.clone(), store.state.clone(), store.sealer.clone()),
             Self::Postgres(store) => (store.log.clone(), store.state.clone(), store.sealer.clone()),
         }
+    }
+
+    pub fn register(&self, metrics: &mut Registry) {
+        let damage = match self {
+            Self::Embedded(store) => store.log.damage(),
+            Self::Postgres(store) => &store.log.damage,
+        };
+        metrics.register("damaged_events", "Stored events that were found damaged", damage.found.clone());
     }
 
     pub fn cluster(&self) -> Option<&Postgres> {

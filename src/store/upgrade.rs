@@ -3,6 +3,7 @@
 use anyhow::{Context, Result};
 use rookery_actors::model::count::Count;
 use rookery_actors::model::cursor::Position;
+use rookery_actors::model::event::Event;
 use rookery_actors::model::progress::{Attempt, Progress, Streak, Waiting};
 use serde::Deserialize;
 
@@ -25,4 +26,15 @@ pub fn progress_of_format_1(bytes: &[u8]) -> Result<Progress> {
         lost: old.lost,
         streak: (old.failures_in_a_row > 0).then(|| Streak { failures: old.failures_in_a_row, ..Streak::default() }),
     })
+}
+
+/// A block of events without checksums. `None` if it is no such block.
+pub fn events_of_format_1(mut block: &[u8]) -> Option<Vec<Event>> {
+    let mut events = Vec::<Event>::new();
+    while !block.is_empty() {
+        let (event, rest) = postcard::take_from_bytes(block).ok()?;
+        events.push(event);
+        block = rest;
+    }
+    events.is_sorted_by(|a, b| a.position.checked_add(1) == Some(b.position)).then_some(events)
 }

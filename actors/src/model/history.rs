@@ -35,10 +35,12 @@ pub enum Verdict {
     Stale,
     /// The subscription ended or was suspended first.
     Dropped,
+    /// Its stored copy failed its checksum.
+    Damaged,
 }
 
 impl Verdict {
-    pub const ALL: [Self; 8] = [
+    pub const ALL: [Self; 9] = [
         Self::Delivered,
         Self::Failed,
         Self::GivenUp,
@@ -47,9 +49,11 @@ impl Verdict {
         Self::Expired,
         Self::Stale,
         Self::Dropped,
+        Self::Damaged,
     ];
 
     pub fn name(self) -> &'static str {
-        ["delivered", "failed", "given_up", "declined", "too_large", "expired", "stale", "dropped"][self as usize]
+        ["delivered", "failed", "given_up", "declined", "too_large", "expired", "stale", "dropped", "damaged"]
+            [self as usize]
     }
 }

@@ -9,6 +9,9 @@ use xxhash_rust::xxh3::xxh3_64_with_seed as hash;
 
 pub type Key = u64;
 
+/// Every event that was indexed after it was damaged, when its other keys could not be known.
+pub const DAMAGED: Key = 0;
+
 /// Every event of one workspace and type.
 pub fn of_type(workspace: &str, name: &str) -> Key {
     hash(name.as_bytes(), hash(workspace.as_bytes(), 0))

@@ -123,11 +123,16 @@ impl Selector {
         self.miss(event).is_none()
     }
 
+    /// A damaged event is missed only for what is still known of it, so that whoever may have lost it is told.
     pub fn miss(&self, event: &Event) -> Option<Miss<'_>> {
-        if *self.workspace != event.workspace {
+        if event.is_damaged() && event.name.is_empty() {
+            None
+        } else if *self.workspace != event.workspace {
             Some(Miss::Workspace)
         } else if self.kind.name != event.name {
             Some(Miss::Type)
+        } else if event.is_damaged() {
+            None
         } else {
             self.conditions()
                 .find(|(filter, given)| {

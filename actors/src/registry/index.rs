@@ -66,14 +66,14 @@ impl Index {
 
     /// Visits every slot that may match, some more than once.
     pub fn visit(&self, event: &Event, mut visit: impl FnMut(Slot)) {
-        if self.0.is_empty() {
-            return;
-        }
-        for bucket in event.keys().filter_map(|key| self.0.get(&key)) {
-            match bucket {
-                Bucket::One(slot) => visit(*slot),
-                Bucket::Many(slots) => slots.iter().copied().for_each(&mut visit),
-            }
+        let visit_all = |bucket: &Bucket| match bucket {
+            Bucket::One(slot) => visit(*slot),
+            Bucket::Many(slots) => slots.iter().copied().for_each(&mut visit),
+        };
+        if event.is_damaged() {
+            self.0.values().for_each(visit_all);
+        } else if !self.0.is_empty() {
+            event.keys().filter_map(|key| self.0.get(&key)).for_each(visit_all);
         }
     }
 }

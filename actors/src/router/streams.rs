@@ -55,7 +55,7 @@ impl Drop for StreamSlot {
 }
 
 pub enum Frame {
-    /// The first frame, and again after events have left retention unread.
+    /// The first frame, and again after events have left retention unread or were damaged.
     Active {
         truncated: bool,
     },
@@ -77,6 +77,8 @@ pub struct Stream {
     quiet_until: Instant,
     /// The `truncated` of an `Active` frame that is still to be sent.
     announce: Option<bool>,
+    /// The latest damaged event that it has announced.
+    damaged: Position,
     is_backing_off: bool,
 }
 
@@ -129,6 +131,7 @@ impl Streams {
             heartbeat,
             quiet_until: Instant::now(),
             announce,
+            damaged: 0,
             is_backing_off: false,
         })
     }
@@ -192,6 +195,9 @@ impl Stream {
                     continue;
                 } else if trimmed > self.position {
                     (self.position, self.announce) = (trimmed, self.selector.kind.replay.then_some(true));
+                    continue;
+                } else if let Some(&last) = page.damaged.last().filter(|last| **last > self.damaged) {
+                    (self.damaged, self.announce) = (last, self.selector.kind.replay.then_some(true));
                     continue;
                 }
                 self.position = page.through;

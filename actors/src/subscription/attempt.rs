@@ -155,6 +155,9 @@ impl Sender {
         if attempt.kind == Kind::Event && !selector.matches(&event) {
             return Err(Unsent::Skipped);
         }
+        if event.is_damaged() {
+            return Err(Unsent::Lost(Verdict::Damaged));
+        }
         if event.accepted_at < stale_before {
             return Err(Unsent::Lost(Verdict::Stale));
         }

@@ -4,12 +4,12 @@ use std::ops::RangeInclusive;
 use std::path::Path;
 
 use anyhow::Result;
-use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
+use redb::{ReadableDatabase, ReadableTable, TableDefinition, TableError, WriteTransaction};
 use rookery_actors::model::cursor::Position;
 use rookery_actors::model::history::Entry;
 
-use super::reopening::{Reopening, open_expendable};
-use crate::store::codec::{HistoryPage, pack_history};
+use super::expendable::Expendable;
+use crate::store::codec::{HistoryPage, HistoryRow, pack_history};
 
 /// Under (last position, a serial number): the first position, and the packed entries.
 type Rows = TableDefinition<'static, (Position, u64), (Position, &'static [u8])>;
@@ -17,34 +17,27 @@ const SUCCESSES: Rows = TableDefinition::new("successes");
 const OTHERS: Rows = TableDefinition::new("others");
 /// The bytes held, and the last serial number.
 const TOTALS: TableDefinition<(), (u64, u64)> = TableDefinition::new("totals");
+const AFRESH: &str = "the history of attempts starts afresh";
 const CACHE: usize = 2 * 1024 * 1024;
 const ROW_OVERHEAD: u64 = 32;
 const TRIMMED_AT_ONCE: usize = 10_000;
 
 pub struct History {
-    file: Reopening<Database>,
+    file: Expendable,
     most_bytes: u64,
 }
 
 impl History {
     pub fn new(path: &Path, most_bytes: u64) -> Self {
-        let path = path.to_owned();
-        let open = move || {
-            let database = open_expendable(&path, CACHE)?;
-            let write = database.begin_write()?;
-            [SUCCESSES, OTHERS].into_iter().try_for_each(|rows| write.open_table(rows).map(drop))?;
-            write.commit()?;
-            Ok(database)
-        };
-        Self { file: Reopening::new(open), most_bytes }
+        Self { file: Expendable::new(path, CACHE), most_bytes }
     }
 
     /// Adds entries, and drops those of events up to `trimmed` and whatever is beyond the cap, old successes first.
     pub fn write(&self, entries: Vec<Entry>, trimmed: Position) -> Result<()> {
         let rows = pack_history(entries)?;
-        self.file.with(|database| {
+        self.file.with_or_afresh(AFRESH, |database| {
             let write = database.begin_write()?;
-            if self.change(&write, rows, trimmed)? {
+            if self.change(&write, &rows, trimmed)? {
                 write.commit()?
             } else {
                 write.abort()?
@@ -53,12 +46,7 @@ impl History {
         })
     }
 
-    fn change(
-        &self,
-        write: &WriteTransaction,
-        rows: Vec<crate::store::codec::HistoryRow>,
-        trimmed: Position,
-    ) -> Result<bool> {
+    fn change(&self, write: &WriteTransaction, rows: &[HistoryRow], trimmed: Position) -> Result<bool> {
         let mut totals = write.open_table(TOTALS)?;
         let before = totals.get(())?.map_or((0, 0), |totals| totals.value());
         let (mut bytes, mut serial) = before;
@@ -83,10 +71,14 @@ impl History {
     }
 
     pub fn read(&self, range: RangeInclusive<Position>, only_failures: bool) -> Result<(Vec<Entry>, Position)> {
-        self.file.with(|database| {
-            let (read, mut page) = (database.begin_read()?, HistoryPage { entries: Vec::new(), range });
+        self.file.with_or_afresh(AFRESH, |database| {
+            let (read, mut page) = (database.begin_read()?, HistoryPage { entries: Vec::new(), range: range.clone() });
             for rows in [OTHERS, SUCCESSES].into_iter().take(if only_failures { 1 } else { 2 }) {
-                for row in read.open_table(rows)?.range((*page.range.start(), 0)..)? {
+                let rows = match read.open_table(rows) {
+                    Err(TableError::TableDoesNotExist(_)) => break,
+                    opened => opened?,
+                };
+                for row in rows.range((*page.range.start(), 0)..)? {
                     let (key, row) = row?;
                     if !page.add(row.value().0, key.value().0, row.value().1)? {
                         break;

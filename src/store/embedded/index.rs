@@ -4,7 +4,7 @@
 
 use std::collections::VecDeque;
 use std::ops::RangeInclusive;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use anyhow::Result;
@@ -14,10 +14,12 @@ use rookery_actors::model::cursor::{Cursor, Epochs, Position};
 use rookery_actors::model::event::Event;
 use rookery_actors::model::key::Key;
 use rookery_actors::store::Order;
+use rookery_actors::supervisor::Supervisor;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::reopening::{Reopening, open_expendable};
+use super::damaged::Damaged;
+use super::expendable::Expendable;
 use crate::store::ROW_POSITIONS;
 
 /// Under (key, last position): how far before that last each earlier position lies, oldest first.
@@ -52,7 +54,8 @@ impl Memory {
 }
 
 pub struct Index {
-    file: Reopening<Database>,
+    file: Expendable,
+    supervisor: Supervisor,
     memory: RwLock<Memory>,
 }
 
@@ -66,10 +69,15 @@ pub struct Sweep {
 
 impl Index {
     /// Returns it with the position up to which it is complete.
-    pub fn open(path: &Path, cache: usize, epochs: &Epochs, head: Position) -> Result<(Self, Position)> {
-        let owned = PathBuf::from(path);
-        let file = Reopening::new(move || open_expendable(&owned, cache));
-        let stored = file.with(|database| {
+    pub fn open(
+        path: &Path,
+        cache: usize,
+        epochs: &Epochs,
+        head: Position,
+        supervisor: &Supervisor,
+    ) -> Result<(Self, Position)> {
+        let file = Expendable::new(path, cache);
+        let stored = file.with_or_afresh("it is built again from the log", |database| {
             let write = database.begin_write()?;
             let through = write
                 .open_table(THROUGH)?
@@ -85,7 +93,17 @@ impl Index {
             commit(write)?;
             Ok(through.map_or(0, |through| through.position))
         })?;
-        Ok((Self { file, memory: RwLock::new(Memory { stored, ..Memory::default() }) }, stored))
+        let memory = RwLock::new(Memory { stored, ..Memory::default() });
+        Ok((Self { file, supervisor: supervisor.clone(), memory }, stored))
+    }
+
+    /// No search can be trusted once the file is damaged, and only a start can build it again.
+    fn with_file<T>(&self, work: impl FnOnce(&Database) -> Result<T>) -> Result<T> {
+        self.file.with(work).inspect_err(|error| {
+            if error.is::<Damaged>() {
+                self.supervisor.fail(error.to_string());
+            }
+        })
     }
 
     /// Enters the next events of the log, and returns how many tables wait to be written.
@@ -115,7 +133,7 @@ impl Index {
         let Some(table) = self.memory.read().full.front().cloned() else { return Ok(false) };
         let mut sorted: Vec<_> = table.positions.iter().map(|(key, positions)| (*key, positions)).collect();
         sorted.sort_unstable_by_key(|(key, _)| *key);
-        self.file.with(|database| {
+        self.with_file(|database| {
             let write = database.begin_write()?;
             let (mut postings, mut packed) = (write.open_table(POSTINGS)?, Vec::new());
             for (key, row) in
@@ -145,7 +163,7 @@ impl Index {
             *sweep = Sweep { trimmed: trimmed.min(stored), next_key: Some(0) };
         }
         let Some(first) = sweep.next_key else { return Ok(false) };
-        sweep.next_key = self.file.with(|database| {
+        sweep.next_key = self.with_file(|database| {
             let write = database.begin_write()?;
             let mut postings = write.open_table(POSTINGS)?;
             // Keys are hashes, so equal slices of them hold about equally many rows.
@@ -188,7 +206,7 @@ impl Index {
         order: Order,
         limit: usize,
     ) -> Result<Vec<Position>> {
-        self.file.with(|database| {
+        self.with_file(|database| {
             let (postings, mut found) = (database.begin_read()?.open_table(POSTINGS)?, Vec::new());
             for &key in keys {
                 // The row that holds the range's end can be filed under a later position.
@@ -237,7 +255,7 @@ impl Index {
         let is_file_stale = memory.stored <= trimmed;
         drop(memory);
         if !ranges.is_empty() && !is_file_stale {
-            self.file.with(|database| {
+            self.with_file(|database| {
                 let postings = database.begin_read()?.open_table(POSTINGS)?;
                 for keys in &ranges {
                     let (mut rows, enough) = (

@@ -8,7 +8,7 @@ use anyhow::Result;
 use async_trait::async_trait;
 use parking_lot::Mutex;
 use rookery_actors::model::cursor::{Epochs, Position};
-use rookery_actors::model::event::Event;
+use rookery_actors::model::event::{Envelope, Event};
 use rookery_actors::model::history::Entry;
 use rookery_actors::model::key::Key;
 use rookery_actors::store::{Appended, Bounds, EventLog, Order, StoreError, StoreResult};
@@ -17,11 +17,13 @@ use tokio::sync::{oneshot, watch};
 
 use super::history::History;
 use super::index::Index;
-use super::segments::{Opener, Segments};
+use super::segment_file::{Opener, plain_opener};
+use super::segments::Segments;
 use super::threads::Threads;
 use super::writer::{Job, Writer};
 use crate::config::Storage;
 use crate::store::batch::Waiting;
+use crate::store::damage::Damage;
 use crate::store::recent::Recent;
 
 /// What one read of consecutive events takes from the disk.
@@ -44,10 +46,25 @@ pub struct Files {
 
 impl Files {
     pub fn get(&self, position: Position) -> Result<Option<Arc<Event>>> {
+        if !self.holds(position) {
+            return Ok(None);
+        }
         match self.recent.get(position) {
-            None => Ok(self.recent.keep(self.segments.read(position, 0)?, position)),
+            None => Ok(self.recent.keep(self.read(position, 0)?, position)),
             found => Ok(found),
         }
+    }
+
+    fn read(&self, position: Position, bytes: usize) -> Result<Vec<Event>> {
+        let head = self.bounds.borrow().head;
+        self.segments.read(position, head, bytes)
+    }
+
+    /// Reads no large payload. A damaged event has none, so that its source can send it again.
+    pub fn envelope(&self, position: Position) -> Result<Option<Envelope>> {
+        let large = if self.recent.get(position).is_none() { self.segments.envelope_of_large(position)? } else { None };
+        let envelope = if large.is_none() { self.get(position)?.map(|event| event.envelope()) } else { large };
+        Ok(envelope.filter(|_| !self.segments.damage.is_known(position)))
     }
 
     pub fn require_free_space(&self) -> StoreResult<()> {
@@ -82,17 +99,17 @@ pub struct EmbeddedLog {
 
 impl EmbeddedLog {
     pub fn open(dir: &Path, settings: &Storage, supervisor: &Supervisor) -> Result<Self> {
-        Self::open_with(dir, settings, supervisor, Arc::new(|builder, path| builder.create(path)))
+        Self::open_with(dir, settings, supervisor, plain_opener())
     }
 
     pub fn open_with(dir: &Path, settings: &Storage, supervisor: &Supervisor, opener: Opener) -> Result<Self> {
         let cache = settings.cache.0 as usize;
         let (segments, head, epochs) = Segments::open(&dir.join("events"), opener)?;
-        let (index, indexed) = Index::open(&dir.join("index.redb"), cache / 4, &epochs, head)?;
+        let (index, indexed) = Index::open(&dir.join("index.redb"), cache / 4, &epochs, head, supervisor)?;
         let trimmed = segments.firsts().0 - 1;
         let mut indexed = indexed.max(trimmed);
         while indexed < head {
-            let events = segments.read(indexed + 1, READ_BYTES)?;
+            let events = segments.read(indexed + 1, head, READ_BYTES)?;
             index.add(events.iter().filter(|event| event.position > indexed));
             // On a full disk the tables stay in memory, and deliveries can still go on.
             while index.write(&epochs).unwrap_or(false) {}
@@ -120,6 +137,10 @@ impl EmbeddedLog {
             readers: Threads::new("log-reader", READERS, supervisor)?,
             history_thread: Threads::new("history", 1, supervisor)?,
         })
+    }
+
+    pub(in crate::store) fn damage(&self) -> &Damage {
+        &self.files.segments.damage
     }
 
     /// Copies every event that has been accepted so far into a new log under `dir`.
@@ -175,7 +196,7 @@ impl EventLog for EmbeddedLog {
         match self.files.recent.read(after, limit) {
             Some(events) => Ok(events),
             None => {
-                let events = self.on(&self.readers, move |files| files.segments.read(after + 1, READ_BYTES)).await?;
+                let events = self.on(&self.readers, move |files| files.read(after + 1, READ_BYTES)).await?;
                 Ok(events.into_iter().filter(|event| event.position > after).take(limit).map(Arc::new).collect())
             }
         }

@@ -1,9 +1,15 @@
 //! The default back end: everything in one folder, with events in redb and state in sled.
 
+mod carving;
+mod damaged;
+mod expendable;
+mod head_mark;
 mod history;
 mod index;
 mod log;
+mod recovery;
 mod reopening;
+mod segment_file;
 mod segments;
 mod state;
 mod state_file;

@@ -32,21 +32,3 @@ impl<T> Reopening<T> {
         *self.handle.write() = None;
     }
 }
-
-/// Opens a file whose contents can be done without, and starts it afresh if it is damaged.
-pub fn open_expendable(path: &std::path::Path, cache: usize) -> Result<redb::Database> {
-    use redb::DatabaseError::Storage;
-    use redb::StorageError;
-    let open = || redb::Builder::new().set_cache_size(cache).create(path);
-    match open() {
-        Err(Storage(error))
-            if matches!(&error, StorageError::Corrupted(_))
-                || matches!(&error, StorageError::Io(io) if io.kind() == std::io::ErrorKind::InvalidData) =>
-        {
-            tracing::warn!(file = %path.display(), %error, "the file is damaged, and is started afresh");
-            std::fs::remove_file(path)?;
-            Ok(open()?)
-        }
-        opened => Ok(opened?),
-    }
-}

@@ -13,23 +13,20 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use anyhow::{Context, Result, bail};
 use parking_lot::RwLock;
-use redb::{Builder, Database, DatabaseError, ReadOnlyDatabase, ReadableDatabase, ReadableTable, TableDefinition};
+use redb::{Database, ReadOnlyDatabase, ReadTransaction, ReadableDatabase, ReadableTable};
 use rookery_actors::model::cursor::{Epochs, Position};
-use rookery_actors::model::event::Event;
+use rookery_actors::model::event::{Envelope, Event};
 
+use super::damaged::{noticing_damage, split};
+use super::head_mark::HeadMark;
+use super::recovery;
 use super::reopening::Reopening;
-use crate::files::sync_folder;
-use crate::store::{FORMAT, codec, require_format};
+use super::segment_file::{self, BLOCKS, ENVELOPES, META, Opener, for_writing, open_sealed, path_of};
+use crate::store::damage::Damage;
+use crate::store::{codec, record};
 
-/// Blocks of events, each under the position of its last.
-const BLOCKS: TableDefinition<Position, &[u8]> = TableDefinition::new("blocks");
-const META: TableDefinition<&str, &[u8]> = TableDefinition::new("meta");
-/// The operating system caches the files, and `Recent` the events.
-const WRITER_CACHE: usize = 4 * 1024 * 1024;
-const READER_CACHE: usize = 256 * 1024;
-
-/// Opens or makes a file for writing. Tests put a disk that loses power behind this.
-pub type Opener = Arc<dyn Fn(&Builder, &Path) -> Result<Database, DatabaseError> + Send + Sync>;
+/// How far a read goes on in search of an event that is whole, when the one that it wants is not.
+const SEARCHED_BYTES: usize = 1024 * 1024;
 
 enum Handle {
     Open(Database),
@@ -49,38 +46,31 @@ pub struct Segments {
     /// Each under its first position.
     all: RwLock<BTreeMap<Position, Arc<Segment>>>,
     sealed_bytes: AtomicU64,
+    mark: HeadMark,
+    pub damage: Damage,
 }
 
 impl Segments {
     /// Returns them with the log's head, and its epochs with a new one begun.
     pub fn open(dir: &Path, opener: Opener) -> Result<(Self, Position, Epochs)> {
-        std::fs::create_dir_all(dir)?;
-        let segments = Self { dir: dir.into(), opener, all: RwLock::default(), sealed_bytes: 0.into() };
-        let mut firsts = Vec::new();
-        for entry in std::fs::read_dir(dir)? {
-            firsts.extend(
-                entry?.file_name().to_str().and_then(|name| name.strip_suffix(".redb")?.parse::<Position>().ok()),
-            );
-        }
-        firsts.sort_unstable();
-        if firsts.is_empty() {
-            create(dir, 1, &Epochs::default(), &segments.opener)?;
-            firsts.push(1);
-        }
+        let firsts = recovery::prepare(dir, &opener)?;
+        let mark = HeadMark::open(dir)?;
+        let (all, sealed_bytes) = Default::default();
+        let segments = Self { dir: dir.into(), opener, all, sealed_bytes, mark, damage: Damage::new() };
         firsts.into_iter().for_each(|first| segments.add(first));
 
         let (first, last) = segments.last();
         let (head, epochs) = last.writing(|database| {
-            let read = database.begin_read()?;
-            let meta = read.open_table(META)?;
-            let value = |key| anyhow::Ok(meta.get(key)?.context("the event log lacks its header")?.value().to_vec());
-            require_format("event log", postcard::from_bytes(&value("format")?)?)?;
-            let head = read.open_table(BLOCKS)?.last()?.map_or(first - 1, |(position, _)| position.value());
-            let mut epochs: Epochs = postcard::from_bytes(&value("epochs")?)?;
+            let write = database.begin_write()?;
+            let head = write.open_table(BLOCKS)?.last()?.map_or(first - 1, |(position, _)| position.value());
+            let epochs = write.open_table(META)?.get("epochs")?.and_then(|row| segment_file::epochs_in(row.value()));
+            let mut epochs = epochs.context("the event log lacks its epochs")?;
             epochs.begin(head);
-            write_header(database, &epochs)?;
+            segment_file::write_header(&write, &epochs)?;
+            write.commit()?;
             Ok((head, epochs))
         })?;
+        segments.mark.set(head);
         Ok((segments, head, epochs))
     }
 
@@ -99,49 +89,61 @@ impl Segments {
     pub fn write(&self, head: Position, events: &[Arc<Event>], is_unsure: bool) -> Result<()> {
         self.last().1.writing(|database| {
             let write = database.begin_write()?;
-            let mut blocks = write.open_table(BLOCKS)?;
             if is_unsure {
-                blocks.retain_in(head + 1.., |_, _| false)?;
+                for table in [BLOCKS, ENVELOPES] {
+                    write.open_table(table)?.retain_in(head + 1.., |_, _| false)?;
+                }
             }
-            codec::pack_events(events, |events, block| {
-                Ok(blocks.insert(events[events.len() - 1].position, block).map(drop)?)
-            })?;
-            drop(blocks);
+            segment_file::write_events(&write, events)?;
             Ok(write.commit()?)
-        })
+        })?;
+        self.mark.set(head + events.len() as u64);
+        Ok(())
     }
 
     /// Seals the file being written, unless it is empty, and begins the next after `head`.
     pub fn roll(&self, head: Position, epochs: &Epochs) -> Result<()> {
         if self.last().0 <= head {
-            create(&self.dir, head + 1, epochs, &self.opener)?;
+            segment_file::begin(&self.dir, head + 1, epochs, &self.opener)?;
             self.add(head + 1);
         }
         Ok(())
     }
 
     /// The events of the block that holds `position`, and of those after it until about `bytes` are read.
-    pub fn read(&self, position: Position, bytes: usize) -> Result<Vec<Event>> {
-        let Some(segment) = self.all.read().range(..=position).next_back().map(|(_, segment)| segment.clone()) else {
-            return Ok(Vec::new());
-        };
-        segment.was_read.store(true, SeqCst);
-        segment.file.with(|handle| {
-            let read = match handle {
-                Handle::Open(database) => database.begin_read()?,
-                Handle::Sealed(database) => database.begin_read()?,
-            };
-            let (blocks, mut events, mut taken) = (read.open_table(BLOCKS)?, Vec::new(), 0);
-            for row in blocks.range(position..)? {
+    /// They are consecutive, with a stand-in for each that is damaged. The log reaches at least to `head`.
+    pub fn read(&self, position: Position, head: Position, bytes: usize) -> Result<Vec<Event>> {
+        let Some(segment) = self.holding(position) else { return Ok(Vec::new()) };
+        let mut events = Vec::<Event>::new();
+        let read = segment.reading(|read| {
+            let mut taken = 0;
+            for row in read.open_table(BLOCKS)?.range(position..)? {
                 let (_, block) = row?;
-                events.extend(codec::unpack_events(block.value())?);
+                events.extend(codec::unpack_events(block.value()));
                 taken += block.value().len();
-                if taken >= bytes {
+                let is_found = events.last().is_some_and(|last| last.position >= position);
+                if taken >= if is_found { bytes } else { SEARCHED_BYTES } {
                     break;
                 }
             }
-            Ok(events)
-        })
+            Ok(())
+        });
+        // What was read before the damage is sound.
+        let _ = split(read)?;
+        Ok(self.damage.fill_in(events, position..=head, segment.path.display()))
+    }
+
+    /// `None` unless the event is larger than a block.
+    pub fn envelope_of_large(&self, position: Position) -> Result<Option<Envelope>> {
+        let Some(segment) = self.holding(position) else { return Ok(None) };
+        let row = |read: ReadTransaction| {
+            Ok(read.open_table(ENVELOPES)?.get(position)?.and_then(|row| record::unpack(row.value())))
+        };
+        Ok(split(segment.reading(row))?.unwrap_or(None))
+    }
+
+    fn holding(&self, position: Position) -> Option<Arc<Segment>> {
+        self.all.read().range(..=position).next_back().map(|(_, segment)| segment.clone())
     }
 
     /// Removes the files that hold nothing after `through`, and closes those that nobody reads.
@@ -172,7 +174,8 @@ impl Segments {
             std::io::copy(&mut file, &mut copy)?;
             copy.sync_all()?;
         }
-        create(dir, head + 1, epochs, &self.opener)
+        HeadMark::open(dir)?.set(head);
+        segment_file::begin(dir, head + 1, epochs, &self.opener)
     }
 
     pub fn close(&self) {
@@ -195,7 +198,7 @@ impl Segments {
                 let handle = if is_sealed.load(SeqCst) {
                     open_sealed(&path).map(Handle::Sealed)
                 } else {
-                    opener(Builder::new().set_cache_size(WRITER_CACHE), &path).map(Handle::Open)
+                    opener(&for_writing(), &path).map(Handle::Open)
                 };
                 handle.with_context(|| format!("cannot open {}", path.display()))
             }
@@ -218,49 +221,26 @@ impl Segments {
 }
 
 impl Segment {
+    fn reading<R>(&self, work: impl FnOnce(ReadTransaction) -> Result<R>) -> Result<R> {
+        self.was_read.store(true, SeqCst);
+        self.using(|handle| match handle {
+            Handle::Open(database) => work(database.begin_read()?),
+            Handle::Sealed(database) => work(database.begin_read()?),
+        })
+    }
+
     fn writing<R>(&self, work: impl FnOnce(&Database) -> Result<R>) -> Result<R> {
-        self.file.with(|handle| match handle {
+        self.using(|handle| match handle {
             Handle::Open(database) => work(database),
             Handle::Sealed(_) => bail!("{} is sealed", self.path.display()),
         })
     }
-}
 
-fn path_of(dir: &Path, first: Position) -> PathBuf {
-    dir.join(format!("{first:020}.redb"))
+    fn using<R>(&self, work: impl FnOnce(&Handle) -> Result<R>) -> Result<R> {
+        noticing_damage(&self.path, || self.file.with(work))
+    }
 }
 
 fn disk_bytes(path: &Path) -> u64 {
     std::fs::metadata(path).map_or(0, |metadata| metadata.blocks() * 512)
-}
-
-/// Makes an empty file that gets its name only once it is whole.
-fn create(dir: &Path, first: Position, epochs: &Epochs, opener: &Opener) -> Result<()> {
-    let (draft, path) = (dir.join("next.tmp"), path_of(dir, first));
-    File::create(&draft)?;
-    write_header(&opener(&Builder::new(), &draft)?, epochs)?;
-    std::fs::rename(&draft, &path)?;
-    // A file that the log does not know of would hide later events of the one before it.
-    Ok(sync_folder(dir).inspect_err(|_| drop(std::fs::remove_file(&path)))?)
-}
-
-fn write_header(database: &Database, epochs: &Epochs) -> Result<()> {
-    let write = database.begin_write()?;
-    write.open_table(BLOCKS)?;
-    let mut meta = write.open_table(META)?;
-    meta.insert("format", postcard::to_stdvec(&FORMAT)?.as_slice())?;
-    meta.insert("epochs", postcard::to_stdvec(epochs)?.as_slice())?;
-    drop(meta);
-    Ok(write.commit()?)
-}
-
-fn open_sealed(path: &Path) -> Result<ReadOnlyDatabase, DatabaseError> {
-    let open = || Builder::new().set_cache_size(READER_CACHE).open_read_only(path);
-    match open() {
-        // The process died while sealing it.
-        Err(DatabaseError::RepairAborted) => {
-            Builder::new().set_cache_size(WRITER_CACHE).open(path)?.close().and_then(|()| open())
-        }
-        opened => opened,
-    }
 }

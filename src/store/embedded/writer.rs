@@ -14,6 +14,7 @@ use rookery_actors::store::{Bounds, StoreError, StoreResult};
 use rookery_actors::supervisor::Supervisor;
 use tokio::sync::oneshot;
 
+use super::damaged::Damaged;
 use super::index::Sweep;
 use super::log::Files;
 use crate::store::SEGMENTS_PER_RETENTION;
@@ -37,6 +38,7 @@ pub enum Job {
 
 pub struct Writer {
     files: Arc<Files>,
+    supervisor: Supervisor,
     indexer: (flume::Sender<()>, JoinHandle<()>),
     /// Acceptance times never go back, so that the log can be searched by them.
     accepted_at: Moment,
@@ -60,6 +62,7 @@ impl Writer {
         let writer = Self {
             open_bytes: files.segments.bytes().0 as usize,
             files,
+            supervisor: supervisor.clone(),
             indexer: (wake, indexer),
             accepted_at,
             open_since,
@@ -127,10 +130,12 @@ impl Writer {
         let mut positions =
             files.index.search_ranges(batch.with_source_ids().map(|(key, _)| key..=key), trimmed, usize::MAX)?;
         positions.extend(batch.made_positions(bounds));
-        let known =
-            positions.into_iter().filter_map(|position| files.get(position).transpose()).collect::<Result<_>>()?;
+        positions.sort_unstable();
+        positions.dedup();
+        let known: Vec<_> =
+            positions.into_iter().filter_map(|position| files.envelope(position).transpose()).collect::<Result<_>>()?;
         self.accepted_at = self.accepted_at.max(Moment::now());
-        let events = batch.place(known, head, &files.epochs, self.accepted_at);
+        let events = batch.place(&known, head, &files.epochs, self.accepted_at);
         if events.is_empty() {
             return Ok(());
         }
@@ -147,7 +152,11 @@ impl Writer {
 
     fn write(&mut self, events: &[Arc<rookery_actors::model::event::Event>]) -> Result<()> {
         let head = self.files.bounds.borrow().head;
-        let result = self.files.segments.write(head, events, self.failure_log.is_failing()).map_err(Cause::new);
+        let result = self.files.segments.write(head, events, self.failure_log.is_failing());
+        if let Some(damage) = result.as_ref().err().and_then(|error| error.downcast_ref::<Damaged>()) {
+            self.supervisor.fail(damage.to_string());
+        }
+        let result = result.map_err(Cause::new);
         self.failure_log.note(&result);
         *self.files.write_error.lock() = result.clone().err().map(StoreError::Failed);
         Ok(result?)

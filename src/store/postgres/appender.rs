@@ -6,7 +6,8 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use deadpool_postgres::Object;
 use rookery_actors::failure_log::FailureLog;
-use rookery_actors::model::event::Event;
+use rookery_actors::model::cursor::Position;
+use rookery_actors::model::event::{Envelope, Event};
 use rookery_actors::model::key::Key;
 use rookery_actors::model::time::Moment;
 use rookery_actors::store::{StoreError, StoreResult};
@@ -17,12 +18,15 @@ use super::bigint;
 use super::database::{Database, keep_if_sound, query};
 use super::log::{BLOCKS, Head, PostgresLog, events_in, positions_in};
 use crate::store::batch::{Append, Batch};
-use crate::store::codec::pack_events;
+use crate::store::codec::{BLOCK_BYTES, first_envelope, pack_events};
 use crate::store::{ROW_POSITIONS, require_within};
 
 const LOCK: &str = "SELECT *, incarnation = incarnation() AS is_same_incarnation FROM log FOR UPDATE";
 const KNOWN_IDS: &str =
     "SELECT found FROM postings, unnest(positions) AS found WHERE index_key = ANY($1) AND found > $2";
+/// The first `$2` bytes of the first block that ends after the position `$1`, and whether that is all of it.
+const BLOCK_START: &str = "SELECT substr(packed, 1, $2), last_position, length(packed) <= $2 FROM events
+                           WHERE last_position > $1 ORDER BY last_position LIMIT 1";
 const INSERT: &str = "
     WITH moved AS (
         UPDATE log SET head = $1, accepted_at = $2, written = written + $3 WHERE $1::int8 IS NOT NULL RETURNING segment
@@ -99,19 +103,11 @@ async fn commit(
         positions.extend(positions_in(&query(connection, KNOWN_IDS, &[&keys, &bigint(head.bounds.trimmed)]).await?));
     }
     positions.sort_unstable();
-    let mut known = Vec::new();
-    for position in positions {
-        known.extend(match log.recent.get(position) {
-            None => {
-                let block = query(connection, BLOCKS, &[&bigint(position - 1), &1_i64]).await?;
-                log.recent.keep(events_in(&block)?, position)
-            }
-            found => found,
-        });
-    }
+    positions.dedup();
+    let known = envelopes(log, connection, &positions).await?;
 
     // Acceptance times never go back, so that the log can be searched by them.
-    let events = batch.place(known, head.bounds.head, &head.epochs, Moment::now().max(Moment(accepted_at as u64)));
+    let events = batch.place(&known, head.bounds.head, &head.epochs, Moment::now().max(Moment(accepted_at as u64)));
     head.bounds.head += events.len() as u64;
     // Prepared beforehand, the insert is sent ahead of the commit without waiting for an answer between.
     connection.prepare_cached(INSERT).await?;
@@ -121,6 +117,36 @@ async fn commit(
     inserted?;
     finished?;
     Ok(Ok((head, events)))
+}
+
+/// Reads no large payload. A damaged event has none, so that its source can send it again.
+async fn envelopes(log: &PostgresLog, connection: &Object, positions: &[Position]) -> Result<Vec<Envelope>> {
+    let (mut envelopes, mut through) = (Vec::new(), 0);
+    for &position in positions {
+        if position <= through {
+            continue;
+        } else if let Some(event) = log.recent.get(position) {
+            envelopes.push(event.envelope());
+            continue;
+        }
+        let after = bigint(position - 1);
+        let Some(start) = query(connection, BLOCK_START, &[&after, &(BLOCK_BYTES as i32)]).await?.pop() else { break };
+        through = start.get::<_, i64>(1) as Position;
+        let is_whole = start.get::<_, bool>(2);
+        let events = match first_envelope(start.get(0)) {
+            Some(envelope) if !is_whole => {
+                envelopes.push(envelope);
+                continue;
+            }
+            // Only a block of format 1 has no envelope of its own.
+            None if !is_whole => events_in(&query(connection, BLOCKS, &[&after, &1_i64]).await?),
+            _ => events_in(&[start]),
+        };
+        let is_wanted = |event: &&Event| !event.is_damaged() && positions.binary_search(&event.position).is_ok();
+        envelopes.extend(events.iter().filter(is_wanted).map(Event::envelope));
+    }
+    envelopes.retain(|envelope| !log.damage.is_known(envelope.position));
+    Ok(envelopes)
 }
 
 /// Consecutive events as they are stored.

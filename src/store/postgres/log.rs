@@ -23,20 +23,24 @@ use super::signals::Signals;
 use crate::config::Storage;
 use crate::store::batch::{Append, Waiting};
 use crate::store::codec::{HistoryPage, HistoryRow, pack_history, unpack_events};
+use crate::store::damage::Damage;
 use crate::store::recent::Recent;
-use crate::store::{ROW_POSITIONS, SEGMENTS_PER_RETENTION, first_positions};
+use crate::store::{ROW_POSITIONS, SEGMENTS_PER_RETENTION, first_positions, upgrade};
 
 /// The first `$2` blocks that end after the position `$1`.
-pub const BLOCKS: &str = "SELECT packed FROM events WHERE last_position > $1 ORDER BY last_position LIMIT $2";
+pub const BLOCKS: &str =
+    "SELECT packed, last_position FROM events WHERE last_position > $1 ORDER BY last_position LIMIT $2";
 pub const RECORD: &str = "
     WITH added AS (
-        INSERT INTO history SELECT * FROM unnest($1::bool[], $2::int8[], $3::int8[], $4::bytea[])
+        INSERT INTO history SELECT *, sha256(packed)
+        FROM unnest($1::bool[], $2::int8[], $3::int8[], $4::bytea[]) AS added (is_failure, first, last, packed)
         RETURNING length(packed) AS bytes
     ) UPDATE store SET history_bytes = history_bytes + (SELECT coalesce(sum(bytes), 0) FROM added)";
 const BLOCKS_AT_ONCE: i64 = 32;
 /// A node that is further behind does not fill its memory with the events between.
 const FOLLOWED_EVENTS: u64 = 20_000;
 const POLL_EVERY: Duration = Duration::from_millis(500);
+const TABLE: &str = "the table rookery.events";
 const WENT_BACK: &str = "the database has gone back to an earlier state";
 
 /// The row of the table `log`.
@@ -66,6 +70,7 @@ pub struct PostgresLog {
     database: Database,
     pub(super) settings: Storage,
     pub(super) recent: Recent,
+    pub(in crate::store) damage: Damage,
     bounds: watch::Sender<Bounds>,
     epochs: RwLock<Arc<Epochs>>,
     /// Held to move the head, so that `recent` gets events in order.
@@ -89,6 +94,7 @@ impl PostgresLog {
             database,
             settings: settings.clone(),
             recent: Recent::new(settings.cache.0 as usize),
+            damage: Damage::new(),
             bounds: watch::Sender::new(bounds),
             epochs: RwLock::new(epochs.into()),
             following: Default::default(),
@@ -128,7 +134,7 @@ impl PostgresLog {
         let mut known = self.bounds.borrow().head.max(bounds.trimmed);
         let others_end = bounds.head - own.len() as u64;
         while known < others_end && others_end - known <= FOLLOWED_EVENTS {
-            let events = self.read_stored(known, (others_end - known) as usize).await?;
+            let events = self.read_stored(known, (others_end - known) as usize, others_end).await?;
             known = events.last().map_or(others_end, |event| event.position);
             self.recent.push(&events);
         }
@@ -143,9 +149,24 @@ impl PostgresLog {
         Ok(())
     }
 
-    async fn read_stored(&self, after: Position, limit: usize) -> StoreResult<Vec<Arc<Event>>> {
-        let blocks = self.database.query(BLOCKS, &[&bigint(after), &BLOCKS_AT_ONCE.min(bigint(limit))]).await?;
-        Ok(events_in(&blocks)?.into_iter().filter(|event| event.position > after).take(limit).map(Arc::new).collect())
+    async fn read_stored(&self, after: Position, limit: usize, head: Position) -> StoreResult<Vec<Arc<Event>>> {
+        let events = self.read_blocks(after + 1, BLOCKS_AT_ONCE.min(bigint(limit)), head).await?;
+        Ok(events.into_iter().filter(|event| event.position > after).take(limit).map(Arc::new).collect())
+    }
+
+    /// The events of the block that holds `position` and of the next ones, with a stand-in for each that is damaged.
+    /// The log reaches at least to `head`.
+    async fn read_blocks(&self, position: Position, blocks: i64, head: Position) -> StoreResult<Vec<Event>> {
+        let mut events = events_in(&self.database.query(BLOCKS, &[&bigint(position - 1), &blocks]).await?);
+        if !events.iter().any(|event| event.position == position) {
+            // Another node may have trimmed it since this one last heard.
+            let first = self.continued(Head::read(&self.database)).await?.bounds.trimmed + 1;
+            if first > position {
+                events.retain(|event| event.position >= first);
+                return Ok(if events.is_empty() { events } else { self.damage.fill_in(events, first..=head, TABLE) });
+            }
+        }
+        Ok(self.damage.fill_in(events, position..=head, TABLE))
     }
 
     fn trimmed(&self) -> Position {
@@ -153,9 +174,18 @@ impl PostgresLog {
     }
 }
 
-pub fn events_in(blocks: &[Row]) -> StoreResult<Vec<Event>> {
-    let blocks: anyhow::Result<Vec<_>> = blocks.iter().map(|block| unpack_events(block.get(0))).collect();
-    Ok(blocks.map_err(StoreError::failed)?.into_iter().flatten().collect())
+/// The events that can be read from rows of `BLOCKS`. Blocks of format 1 stay as they are until they leave retention.
+pub fn events_in(blocks: &[Row]) -> Vec<Event> {
+    let unpack = |block: &Row| {
+        let events: Vec<_> = unpack_events(block.get(0)).collect();
+        let ends_right = |events: &Vec<Event>| events.last().map(|last| bigint(last.position)) == Some(block.get(1));
+        if events.is_empty() {
+            upgrade::events_of_format_1(block.get(0)).filter(ends_right).unwrap_or(events)
+        } else {
+            events
+        }
+    };
+    blocks.iter().flat_map(unpack).collect()
 }
 
 pub fn positions_in(rows: &[Row]) -> Vec<Position> {
@@ -195,7 +225,7 @@ impl EventLog for PostgresLog {
         let after = after.max(trimmed);
         let limit = limit.min(head.saturating_sub(after) as usize);
         match self.recent.read(after, limit) {
-            None => self.read_stored(after, limit).await,
+            None => self.read_stored(after, limit, head).await,
             Some(events) => Ok(events),
         }
     }
@@ -207,8 +237,12 @@ impl EventLog for PostgresLog {
         if let Some(event) = self.recent.get(position) {
             return Ok(Some(event));
         }
-        let block = Box::pin(self.database.query(BLOCKS, &[&bigint(position - 1), &1_i64])).await?;
-        Ok(self.recent.keep(events_in(&block)?, position))
+        let known = self.bounds.borrow().head;
+        let head = if position > known { self.bounds().await?.head } else { known };
+        if position > head {
+            return Ok(None);
+        }
+        Ok(self.recent.keep(Box::pin(self.read_blocks(position, 1, head)).await?, position))
     }
 
     async fn search(
@@ -263,7 +297,7 @@ impl EventLog for PostgresLog {
         range: RangeInclusive<Position>,
         only_failures: bool,
     ) -> StoreResult<(Vec<Entry>, Position)> {
-        let sql = "SELECT first_position, last_position, packed FROM history
+        let sql = "SELECT first_position, last_position, packed, checksum = sha256(packed) FROM history
                    WHERE is_failure = $1 AND last_position >= $2 ORDER BY last_position FETCH FIRST 16 ROWS WITH TIES";
         let mut page = HistoryPage { entries: Vec::new(), range };
         'kinds: for is_failure in [true, false].into_iter().take(if only_failures { 1 } else { 2 }) {
@@ -272,7 +306,9 @@ impl EventLog for PostgresLog {
                 let rows = self.database.query(sql, &[&is_failure, &from]).await?;
                 for row in &rows {
                     let (first, last): (i64, i64) = (row.get(0), row.get(1));
-                    if !page.add(first as Position, last as Position, row.get(2)).map_err(StoreError::failed)? {
+                    if !row.get::<_, bool>(3) {
+                        tracing::warn!(first, last, "a row of rookery.history is damaged, and is left out");
+                    } else if !page.add(first as Position, last as Position, row.get(2)).map_err(StoreError::failed)? {
                         continue 'kinds;
                     }
                     from = last + 1;

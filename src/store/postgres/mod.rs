@@ -28,7 +28,7 @@ use self::mail::Mailbox;
 pub use self::migrate::migrate;
 use self::signals::Signals;
 use self::state::PostgresState;
-use super::{FORMAT, require_format, upgrade};
+use super::{FORMAT, record, require_format, upgrade};
 use crate::config::Storage;
 use crate::secrets::Sealer;
 
@@ -81,6 +81,9 @@ async fn prepare(address: &Address, sealer: &Sealer) -> Result<()> {
 }
 
 async fn set_up(setup: Transaction<'_>, sealer: &Sealer) -> Result<()> {
+    if setup.query_one("SELECT current_setting('data_checksums') = 'off'", &[]).await?.get(0) {
+        tracing::warn!("PostgreSQL runs without data checksums, so damage to its indexes would go unnoticed");
+    }
     // Nodes that start together take turns.
     setup.batch_execute("SELECT pg_advisory_xact_lock(hashtext('rookery'))").await?;
     let exists = "SELECT EXISTS (SELECT FROM pg_tables WHERE (schemaname, tablename) = ('rookery', 'store'))";
@@ -128,7 +131,7 @@ async fn set_up(setup: Transaction<'_>, sealer: &Sealer) -> Result<()> {
 async fn upgrade_progress(setup: &Transaction<'_>) -> Result<()> {
     let rows = setup.query("SELECT id, progress FROM subscriptions WHERE progress IS NOT NULL", &[]).await?;
     let ids: Vec<&[u8]> = rows.iter().map(|row| row.get(0)).collect();
-    let upgraded = rows.iter().map(|row| Ok(postcard::to_stdvec(&upgrade::progress_of_format_1(row.get(1))?)?));
+    let upgraded = rows.iter().map(|row| record::pack(&upgrade::progress_of_format_1(row.get(1))?));
     let update = "UPDATE subscriptions SET progress = upgraded.progress
                   FROM unnest($1::bytea[], $2::bytea[]) AS upgraded (id, progress) WHERE subscriptions.id = upgraded.id";
     setup.execute(update, &[&ids, &upgraded.collect::<Result<Vec<_>>>()?]).await?;

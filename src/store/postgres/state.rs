@@ -1,5 +1,6 @@
 //! The state store in PostgreSQL.
 
+use std::fmt::Display;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -21,14 +22,16 @@ use super::bigint;
 use super::database::{Database, LONG_WORK_TIMEOUT, Params, keep_if_sound, query};
 use super::leases::Leases;
 use crate::secrets::Sealer;
-use crate::store::{codec, rate_limit};
+use crate::store::{codec, rate_limit, record};
 
 /// How long a node trusts its copy of a fixed document. A removal waits this out, and is then in force everywhere.
 const FIXED_FOR: Duration = Duration::from_millis(200);
 const FIXED_DOCUMENTS: usize = 10_000;
 const SAVED: &str =
     "SELECT id, sealed, progress, routed FROM subscriptions JOIN partitions ON number = partition_number";
-pub const INSERT_DOCUMENT: &str = "INSERT INTO documents VALUES ($1, $2, $3, $4) ON CONFLICT DO NOTHING RETURNING 1";
+const DOCUMENTS: &str = "SELECT tags, body, checksum = sha256(id || body), kind, id FROM documents";
+pub const INSERT_DOCUMENT: &str =
+    "INSERT INTO documents VALUES ($1, $2, $3, $4, sha256($2::bytea || $4::bytea)) ON CONFLICT DO NOTHING RETURNING 1";
 
 type Copies = Cache<(&'static str, String), (Instant, Arc<Document>)>;
 
@@ -44,10 +47,26 @@ pub fn bytes_of(texts: &[String]) -> Vec<&[u8]> {
 }
 
 fn pack(progress: Option<&Progress>) -> Result<Option<Vec<u8>>> {
-    Ok(progress.map(postcard::to_stdvec).transpose()?)
+    progress.map(record::pack).transpose()
 }
 
+/// Logs too, since a request that meets the row is told only that storage has failed.
+fn damaged(table: &str, id: &[u8], what: impl Display) -> StoreError {
+    let message = format!(
+        "{what} is damaged; restore its row from a backup, or give it up with \
+         DELETE FROM rookery.{table} WHERE id = '\\x{}'",
+        hex::encode(id)
+    );
+    tracing::error!("{message}");
+    StoreError::failed(message)
+}
+
+/// Takes a row of `DOCUMENTS`.
 fn document_in(row: &Row) -> StoreResult<Arc<Document>> {
+    if !row.get::<_, bool>(2) {
+        let (kind, id): (&str, &[u8]) = (row.get(3), row.get(4));
+        return Err(damaged("documents", id, format_args!("the {kind} {:?}", String::from_utf8_lossy(id))));
+    }
     let text = |bytes| String::from_utf8(bytes).map_err(StoreError::failed);
     let tags = row.get::<_, Vec<Vec<u8>>>(0).into_iter().map(text).collect::<StoreResult<_>>()?;
     Ok(Arc::new(Document { tags, body: text(row.get(1))? }))
@@ -89,15 +108,19 @@ impl PostgresState {
 
     fn record_in(&self, row: &Row) -> StoreResult<Arc<Subscription>> {
         let id = SubscriptionId(row.get::<_, &[u8]>(0).try_into().map_err(StoreError::failed)?);
-        codec::open_subscription(&self.sealer, id, row.get(1)).map(Arc::new).map_err(StoreError::failed)
+        codec::open_subscription(&self.sealer, id, row.get(1))
+            .map(Arc::new)
+            .map_err(|_| damaged("subscriptions", &id.0, id))
     }
 
     fn saved_of(&self, row: &Row) -> StoreResult<Saved> {
-        let progress = row.get::<_, Option<&[u8]>>(2).map(postcard::from_bytes).transpose();
-        Ok(Saved {
-            subscription: self.record_in(row)?,
-            progress: progress.map_err(StoreError::failed)?,
-            routed: row.get::<_, i64>(3) as Position,
+        let (subscription, routed) = (self.record_in(row)?, row.get::<_, i64>(3) as Position);
+        Ok(match row.get::<_, Option<&[u8]>>(2).map(record::unpack) {
+            Some(None) => {
+                tracing::warn!(subscription = %subscription.id, "its stored progress is damaged, so it gets its events again");
+                Saved { progress: subscription.first_progress(), subscription, routed: 0 }
+            }
+            progress => Saved { subscription, progress: progress.flatten(), routed },
         })
     }
 
@@ -176,8 +199,8 @@ impl StateStore for PostgresState {
     }
 
     async fn document(&self, kind: &'static str, id: &str) -> StoreResult<Option<Arc<Document>>> {
-        let sql = "SELECT tags, body FROM documents WHERE kind = $1 AND id = $2";
-        self.database.query(sql, &[&kind, &id.as_bytes()]).await?.first().map(document_in).transpose()
+        let sql = format!("{DOCUMENTS} WHERE kind = $1 AND id = $2");
+        self.database.query(&sql, &[&kind, &id.as_bytes()]).await?.first().map(document_in).transpose()
     }
 
     async fn fixed_document(&self, kind: &'static str, id: &str) -> StoreResult<Option<Arc<Document>>> {
@@ -197,9 +220,10 @@ impl StateStore for PostgresState {
         after: &str,
         limit: usize,
     ) -> StoreResult<Vec<Arc<Document>>> {
-        let sql = "SELECT tags, body FROM documents
-                   WHERE kind = $1 AND (cardinality($2::bytea[]) = 0 OR tags @> $2) AND id > $3 ORDER BY id LIMIT $4";
-        let rows = self.list(sql, &[&kind, &bytes_of(tags), &after.as_bytes(), &bigint(limit)]).await?;
+        let sql = format!(
+            "{DOCUMENTS} WHERE kind = $1 AND (cardinality($2::bytea[]) = 0 OR tags @> $2) AND id > $3 ORDER BY id LIMIT $4"
+        );
+        let rows = self.list(&sql, &[&kind, &bytes_of(tags), &after.as_bytes(), &bigint(limit)]).await?;
         rows.iter().map(document_in).collect()
     }
 
@@ -210,8 +234,8 @@ impl StateStore for PostgresState {
             (None, None) => return Ok(self.document(kind, &id).await?.is_none()),
             (None, Some((tags, body))) => database.query(INSERT_DOCUMENT, &[&kind, &key, &tags, &body]).await?,
             (Some(old), Some((tags, body))) => {
-                let sql =
-                    "UPDATE documents SET tags = $4, body = $5 WHERE kind = $1 AND id = $2 AND body = $3 RETURNING 1";
+                let sql = "UPDATE documents SET tags = $4, body = $5, checksum = sha256(id || $5)
+                           WHERE kind = $1 AND id = $2 AND body = $3 RETURNING 1";
                 database.query(sql, &[&kind, &key, &old, &tags, &body]).await?
             }
             (Some(old), None) => {

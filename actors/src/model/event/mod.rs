@@ -1,6 +1,7 @@
 //! An event: checked once at ingest, then stored and shared as it is.
 
 mod id;
+mod stored;
 mod truncate;
 mod webhook;
 
@@ -11,6 +12,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 pub use self::id::EventId;
+pub use self::stored::{Envelope, Payload};
 pub use self::webhook::WebhookBody;
 use crate::model::catalog::{EventType, Field, Term};
 use crate::model::cursor::{Cursor, Position};
@@ -19,8 +21,8 @@ use crate::model::limits::BODY_BYTES;
 use crate::model::time::Moment;
 use crate::model::{json, key};
 
-/// The order of these fields is part of the storage format.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+/// Format 1 stored these fields as one value, in this order.
+#[derive(Clone, Debug, PartialEq, Deserialize)]
 pub struct Event {
     pub position: Position,
     pub accepted_at: Moment,
@@ -34,15 +36,19 @@ pub struct Event {
     pub data: String,
     kept: Option<String>,
     fit: Fit,
-    /// The values of the fields that filters read, so that matching parses nothing.
-    fields: Vec<(String, Option<Vec<Term>>)>,
+    fields: Fields,
 }
+
+/// The values of the fields that filters read, so that matching parses nothing.
+type Fields = Vec<(String, Option<Vec<Term>>)>;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 enum Fit {
     Whole,
     Cut(String),
     TooLarge,
+    /// The stored payload failed its checksum, and is gone.
+    Damaged,
 }
 
 /// What a source says about one event.
@@ -110,11 +116,6 @@ impl Event {
         }
     }
 
-    /// Whether a source that sent both would be sending one event twice.
-    pub fn is_same_as(&self, other: &Self) -> bool {
-        (&self.id, &self.workspace, &self.name) == (&other.id, &other.workspace, &other.name)
-    }
-
     /// The payload that agents get by poll and push: the type's `keep` fields, or all of it.
     pub fn agent_data(&self) -> &str {
         self.kept.as_ref().unwrap_or(&self.data)
@@ -122,6 +123,10 @@ impl Event {
 
     pub fn is_too_large(&self) -> bool {
         self.fit == Fit::TooLarge
+    }
+
+    pub fn is_damaged(&self) -> bool {
+        self.fit == Fit::Damaged
     }
 
     /// Writes the event as a JSON object around `data`, up to but without the closing brace.
@@ -168,7 +173,7 @@ impl Event {
         let value_keys = self.fields.iter().flat_map(move |(pointer, terms)| {
             terms.iter().flatten().map(move |term| key::of_value(type_key, pointer, term))
         });
-        [type_key, layout_key].into_iter().chain(value_keys)
+        [type_key, if self.is_damaged() { key::DAMAGED } else { layout_key }].into_iter().chain(value_keys)
     }
 
     /// The key by which a repeat of this event is found.

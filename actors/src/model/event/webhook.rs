@@ -12,12 +12,12 @@ pub struct WebhookBody<'a> {
 }
 
 impl Event {
-    /// The body of this event's webhook, unless it is too large for one.
+    /// The body of this event's webhook, unless it is damaged or too large for one.
     pub fn webhook_body(&self, cursor: Option<Cursor>) -> Option<WebhookBody<'_>> {
         let data = match &self.fit {
             Fit::Whole => self.agent_data(),
             Fit::Cut(data) => data,
-            Fit::TooLarge => return None,
+            Fit::TooLarge | Fit::Damaged => return None,
         };
         let mut close = String::with_capacity(Cursor::LENGTH + 16);
         // No room was reserved for a cursor if the type had none when the event came.

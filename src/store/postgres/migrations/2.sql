@@ -10,3 +10,12 @@ ALTER TABLE turns RENAME TO rate_limits;
 ALTER TABLE store REPLICA IDENTITY FULL;
 ALTER TABLE log REPLICA IDENTITY FULL;
 ALTER TABLE history REPLICA IDENTITY FULL;
+
+-- Events and progress carry their own checksums, and subscriptions are sealed.
+ALTER TABLE history ADD COLUMN checksum bytea;
+UPDATE history SET checksum = sha256(packed);
+ALTER TABLE history ALTER checksum SET NOT NULL;
+
+ALTER TABLE documents ADD COLUMN checksum bytea;
+UPDATE documents SET checksum = sha256(id || body);
+ALTER TABLE documents ALTER checksum SET NOT NULL;
