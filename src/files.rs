@@ -1,8 +1,8 @@
 //! Files and folders that are private and survive a power loss.
 
-use std::fs::DirBuilder;
+use std::fs::{DirBuilder, Permissions};
 use std::io::Write;
-use std::os::unix::fs::DirBuilderExt;
+use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -15,6 +15,14 @@ pub fn private_folder(dir: &Path) -> Result<()> {
         .create(dir)
         .with_context(|| format!("cannot make the folder {}", dir.display()))?;
     Ok(dir.canonicalize()?.parent().map_or(Ok(()), sync_folder)?)
+}
+
+/// A temporary folder that only its owner can enter.
+pub fn private_scratch() -> Result<tempfile::TempDir> {
+    tempfile::Builder::new()
+        .permissions(Permissions::from_mode(0o700))
+        .tempdir()
+        .context("cannot make a temporary folder")
 }
 
 /// Writes a file that only its owner can read, whole or not at all.

@@ -16,6 +16,7 @@ pub const ADMIN_FILE: &str = "admin.key";
 pub const SECRET_FILE: &str = "secret.key";
 pub const ADMIN_VARIABLE: &str = "ROOKERY_ADMIN_KEY";
 pub const SECRET_VARIABLE: &str = "ROOKERY_SECRET_KEY";
+const ADMIN_PREFIX: &str = "rk_admin_";
 
 /// 256 random bits that are safe in URLs, headers and shells.
 pub fn random_token() -> String {
@@ -38,11 +39,20 @@ fn find(variable: &str, file: &Path) -> Result<Option<String>> {
 }
 
 pub fn find_admin_key(dir: &Path) -> Result<Option<String>> {
-    find(ADMIN_VARIABLE, &dir.join(ADMIN_FILE))
+    let file = dir.join(ADMIN_FILE);
+    let key = find(ADMIN_VARIABLE, &file)?;
+    // A file that Rookery wrote ends with a line break. What is left of one that was cut short can be guessed.
+    if let Some(key) = key.as_ref().filter(|key| std::fs::read(&file).is_ok_and(|bytes| bytes == key.as_bytes())) {
+        let is_short_token = |token: &str| token.len() < 64 && token.bytes().all(|byte| byte.is_ascii_hexdigit());
+        if ADMIN_PREFIX.starts_with(key) || key.strip_prefix(ADMIN_PREFIX).is_some_and(is_short_token) {
+            bail!("{} is cut short; put the whole key in it, or remove it to get a new one", file.display());
+        }
+    }
+    Ok(key)
 }
 
 pub fn make_admin_key(dir: &Path) -> Result<String> {
-    let key = format!("rk_admin_{}", random_token());
+    let key = format!("{ADMIN_PREFIX}{}", random_token());
     write_private(&dir.join(ADMIN_FILE), &key)?;
     Ok(key)
 }

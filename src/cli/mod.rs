@@ -6,6 +6,7 @@ mod held;
 mod manage;
 mod serve;
 mod setup;
+mod verify;
 
 use std::path::PathBuf;
 use std::process::ExitCode;
@@ -98,6 +99,8 @@ enum Command {
         /// A new folder, on the router's machine
         dir: PathBuf,
     },
+    /// Check a stopped router's data folder or a backup for damage, and salvage the rest
+    Verify(verify::Verify),
     /// Copy a stopped router's data folder into the empty database of storage.postgres
     Migrate,
     /// Print the completion script for a shell
@@ -168,6 +171,7 @@ async fn run(Cli { command, common, public_url }: Cli) -> Result<()> {
             };
             admin()?.act("/api/backups", &json!({ "dir": std::path::absolute(dir)? }), report).await
         }
+        Command::Verify(verify) => verify.run(&origin, common.json),
         Command::Migrate => setup::migrate(&origin).await,
         Command::Completions { shell } => {
             let mut script = Vec::new();

@@ -13,6 +13,7 @@ use xxhash_rust::xxh3::xxh3_64;
 pub type Kind = [u8; 4];
 pub const EVENT: Kind = *b"\0\xFFev";
 pub const EPOCHS: Kind = *b"\0\xFFep";
+pub const ROW: Kind = *b"\0\xFFro";
 const VALUE: Kind = *b"\0\xFFva";
 const HEADER_BYTES: usize = 20;
 
@@ -40,8 +41,8 @@ fn checksum(bytes: &[u8]) -> u32 {
     xxh3_64(bytes) as u32
 }
 
-/// Adds a record to `out`, and returns where its body begins.
-pub fn write(out: &mut Vec<u8>, kind: Kind, head: &impl Serialize, body: &impl Serialize) -> Result<usize> {
+/// Adds a record to `out`.
+pub fn write(out: &mut Vec<u8>, kind: Kind, head: &impl Serialize, body: &impl Serialize) -> Result<()> {
     let start = out.len();
     out.extend_from_slice(&kind);
     out.resize(start + HEADER_BYTES, 0);
@@ -54,7 +55,7 @@ pub fn write(out: &mut Vec<u8>, kind: Kind, head: &impl Serialize, body: &impl S
     out[start + 8..start + HEADER_BYTES].copy_from_slice(numbers.map(u32::to_le_bytes).as_flattened());
     let head_checksum = checksum(&out[start + 8..body_start]);
     out[start + 4..start + 8].copy_from_slice(&head_checksum.to_le_bytes());
-    Ok(body_start)
+    Ok(())
 }
 
 /// Every record of this kind in `bytes` whose head is whole.

@@ -108,3 +108,35 @@ fn a_publication_of_all_tables_does_no_harm() {
     rig.restart(Signal::TERM);
     assert!(!rig.process.log().contains("ERROR"), "{}", rig.process.log());
 }
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn damaged_rows_are_never_used() {
+    let database = Server::start(&[]);
+    let mut rig = rig_on(&database.url("postgres"));
+    let (agent, other) = (rig.agent().in_final(), rig.agent());
+    let cursor = agent.cursor(NOTE);
+    ["flipped", "whole", "removed", "last"].into_iter().for_each(|id| rig.note(id));
+    let id = other.subscribe(&rig.notes("/other"));
+    rig.process.stop(Signal::TERM);
+    let change = |statement: &str| database.sql("postgres", &format!("SET search_path = rookery; {statement}"));
+    let flip = |column| {
+        format!("{column} = set_byte({column}, length({column}) - 3, get_byte({column}, length({column}) - 3) # 1)")
+    };
+    change(&format!("UPDATE events SET {} WHERE last_position = 1", flip("packed")));
+    change("DELETE FROM events WHERE last_position = 3");
+    change(&format!("UPDATE subscriptions SET {}", flip("sealed")));
+
+    let refusal = rig.process.try_start().unwrap_err();
+    assert!(refusal.contains(&format!("{id} is damaged")), "{refusal}");
+    change(&refusal[refusal.rfind("DELETE FROM").unwrap()..]);
+    rig.start_again();
+    agent.subscribe(&with(&rig.notes("/a"), "/cursor", cursor));
+    until("the gap", || rig.hook.posts("/a").iter().any(|post| post.json["type"] == "gap").then_some(()));
+    rig.settle();
+    assert_eq!([rig.counted("delivered"), rig.counted("damaged")], [2, 2]);
+
+    change(&format!("UPDATE documents SET {} WHERE id = '{}'", flip("body"), other.id));
+    assert_eq!(other.send("events/list", &json!({}), &[]).status, 503);
+    assert!(rig.process.log().contains(&format!(r#""{}" is damaged"#, other.id)));
+}

@@ -7,6 +7,7 @@ mod cluster;
 mod commands;
 mod configuration;
 mod counts;
+mod damage;
 mod dashboard;
 mod database;
 mod delivery;

@@ -21,6 +21,7 @@ use super::segment_file::{Opener, plain_opener};
 use super::segments::Segments;
 use super::threads::Threads;
 use super::writer::{Job, Writer};
+use super::{EVENTS, HISTORY, INDEX};
 use crate::config::Storage;
 use crate::store::batch::Waiting;
 use crate::store::damage::Damage;
@@ -104,8 +105,8 @@ impl EmbeddedLog {
 
     pub fn open_with(dir: &Path, settings: &Storage, supervisor: &Supervisor, opener: Opener) -> Result<Self> {
         let cache = settings.cache.0 as usize;
-        let (segments, head, epochs) = Segments::open(&dir.join("events"), opener)?;
-        let (index, indexed) = Index::open(&dir.join("index.redb"), cache / 4, &epochs, head, supervisor)?;
+        let (segments, head, epochs) = Segments::open(&dir.join(EVENTS), opener)?;
+        let (index, indexed) = Index::open(&dir.join(INDEX), cache / 4, &epochs, head, supervisor)?;
         let trimmed = segments.firsts().0 - 1;
         let mut indexed = indexed.max(trimmed);
         while indexed < head {
@@ -123,7 +124,7 @@ impl EmbeddedLog {
             settings: settings.clone(),
             segments,
             index,
-            history: History::new(&dir.join("history.redb"), settings.history_size.0),
+            history: History::new(&dir.join(HISTORY), settings.history_size.0),
             recent: Recent::new(cache * 3 / 4),
             bounds: watch::Sender::new(Bounds { trimmed, head }),
             epochs: epochs.into(),
@@ -145,7 +146,7 @@ impl EmbeddedLog {
 
     /// Copies every event that has been accepted so far into a new log under `dir`.
     pub async fn copy(&self, dir: &Path) -> StoreResult<()> {
-        let ((pinned, head), files, dir) = (self.ask(Job::Pin).await?, self.files.clone(), dir.join("events"));
+        let ((pinned, head), files, dir) = (self.ask(Job::Pin).await?, self.files.clone(), dir.join(EVENTS));
         let copied = tokio::task::spawn_blocking(move || files.segments.copy(pinned, head, &files.epochs, &dir));
         copied.await.map_err(StoreError::failed)?.map_err(StoreError::failed)
     }

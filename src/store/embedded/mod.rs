@@ -13,26 +13,37 @@ mod segment_file;
 mod segments;
 mod state;
 mod state_file;
+mod state_mark;
+mod state_salvage;
 mod tables;
 #[cfg(test)]
 mod tests;
 mod threads;
+mod verify;
 mod writer;
 
 use std::fs::{File, TryLockError};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Context, Result, anyhow, bail};
+use rookery_actors::store::EventLog;
 use rookery_actors::supervisor::Supervisor;
 
+use self::damaged::{Damaged, damaged, split};
 pub use self::log::EmbeddedLog;
 pub use self::state::EmbeddedState;
+use self::state_salvage::Remains;
+pub use self::verify::{Report, verify};
 use crate::config::Storage;
 use crate::files::{private_folder, sync_folder, write_private};
 use crate::secrets;
 use crate::secrets::Sealer;
 
+const LOCK: &str = "lock";
+const EVENTS: &str = "events";
+const INDEX: &str = "index.redb";
+const HISTORY: &str = "history.redb";
 /// Present in a backup until it is whole.
 const UNFINISHED: &str = "unfinished-backup";
 
@@ -48,38 +59,18 @@ impl Embedded {
     pub fn open(settings: &Storage, supervisor: &Supervisor) -> Result<Self> {
         let dir = &settings.dir;
         private_folder(dir)?;
-        let lock = File::create(dir.join("lock")).with_context(|| format!("cannot write in {}", dir.display()))?;
-        match lock.try_lock() {
-            Err(TryLockError::WouldBlock) => bail!(
-                "the data folder {} is in use by another Rookery process; stop that one, or set another storage.dir",
-                dir.display()
-            ),
-            locked => locked?,
-        }
+        let lock = lock(dir)?;
         if dir.join(UNFINISHED).exists() {
             bail!("{} is a backup that was not finished; use another one", dir.display());
         }
-        let sealer = match Sealer::find(dir)? {
-            Some(sealer) => sealer,
-            None if dir.join("state").exists() => {
-                bail!(
-                    "{} holds encrypted state, but its secret key is missing; give it in {} or in {}",
-                    dir.display(),
-                    secrets::SECRET_VARIABLE,
-                    secrets::SECRET_FILE
-                )
-            }
-            None => Sealer::make(dir)?,
-        };
-        let (state, log) = std::thread::scope(|threads| {
-            let log = threads.spawn(|| EmbeddedLog::open(dir, settings, supervisor));
-            (
-                EmbeddedState::open(&dir.join("state"), &sealer, supervisor),
-                log.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
-            )
-        });
-        let context = || format!("cannot open the data folder {}", dir.display());
-        let (state, log) = (state.with_context(context)?, log.with_context(context)?);
+        let is_new = !dir.join(state_file::FOLDER).exists() && Sealer::find(dir)?.is_none();
+        let sealer = if is_new { Sealer::make(dir)? } else { sealer_of(dir)? };
+        let (state, log) = open_stores(settings, &sealer, supervisor).map_err(|error| match error.downcast::<Damaged>() {
+            Ok(damage) => anyhow!(
+                "{damage}. Restore a backup, or run `rookery verify --salvage`, which keeps what it can and says what is lost"
+            ),
+            Err(error) => error.context(format!("cannot open the data folder {}", dir.display())),
+        })?;
         sync_folder(dir)?;
         Ok(Self { log: log.into(), state: state.into(), sealer, dir: dir.clone(), _lock: lock })
     }
@@ -96,7 +87,7 @@ impl Embedded {
         self.log.copy(dir).await?;
         let (from, dir, sealer) = (self.dir.clone(), dir.to_owned(), self.sealer.clone());
         let finish = move || {
-            EmbeddedState::restore(dump, &dir.join("state"), &sealer)?;
+            EmbeddedState::restore(dump, &dir, &sealer)?;
             for name in [secrets::ADMIN_FILE, secrets::SECRET_FILE].into_iter().filter(|name| from.join(name).exists())
             {
                 write_private(&dir.join(name), std::fs::read_to_string(from.join(name))?.trim())?;
@@ -106,4 +97,65 @@ impl Embedded {
         };
         tokio::task::spawn_blocking(finish).await?
     }
+}
+
+fn open_stores(settings: &Storage, sealer: &Sealer, supervisor: &Supervisor) -> Result<(EmbeddedState, EmbeddedLog)> {
+    let dir = &settings.dir;
+    let (state, log) = std::thread::scope(|threads| {
+        let log = threads.spawn(|| EmbeddedLog::open(dir, settings, supervisor));
+        let state = open_state(dir, sealer, supervisor);
+        (state, log.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    });
+    let (state, log) = (state?, log?);
+    let (reach, head) = (state.reach, log.watch().borrow().head);
+    if reach > head {
+        return Err(damaged(&dir.join(EVENTS), format!("it ends at event {head}, and once had {reach}")));
+    }
+    Ok((state, log))
+}
+
+/// Damage that costs nothing, such as to sled's settings or its snapshot, is mended without asking.
+fn open_state(dir: &Path, sealer: &Sealer, supervisor: &Supervisor) -> Result<EmbeddedState> {
+    // sled cuts its file off at the damage, and with it what a salvage could find. A full disk has no room for the copy.
+    let (file, as_found) = (state_file::db_path(dir), dir.join("state.as-found"));
+    let is_copied = std::fs::copy(&file, &as_found).is_ok();
+    let opened = split(EmbeddedState::open(dir, sealer, supervisor));
+    if is_copied && matches!(opened, Ok(Err(_))) {
+        File::open(&as_found)?.sync_all()?;
+        std::fs::rename(&as_found, &file)?;
+    }
+    let _ = std::fs::remove_file(&as_found);
+    let damage = match opened? {
+        Ok(state) => return Ok(state),
+        Err(damage) => damage,
+    };
+    let remains = Remains::of(dir, sealer)?;
+    if remains.damage.is_none() || !remains.is_whole() {
+        return Err(damage.into());
+    }
+    remains.replace(dir, tempfile::tempdir_in(dir)?.path(), sealer)?;
+    tracing::warn!("{damage}; the state was made again, and nothing is lost");
+    EmbeddedState::open(dir, sealer, supervisor)
+}
+
+fn lock(dir: &Path) -> Result<File> {
+    let lock = File::create(dir.join(LOCK)).with_context(|| format!("cannot write in {}", dir.display()))?;
+    match lock.try_lock() {
+        Err(TryLockError::WouldBlock) => bail!(
+            "the data folder {} is in use by another Rookery process; stop that one, or set another storage.dir",
+            dir.display()
+        ),
+        locked => Ok(locked.map(|()| lock)?),
+    }
+}
+
+fn sealer_of(dir: &Path) -> Result<Sealer> {
+    Sealer::find(dir)?.with_context(|| {
+        format!(
+            "{} holds encrypted state, but its secret key is missing; give it in {} or in {}",
+            dir.display(),
+            secrets::SECRET_VARIABLE,
+            secrets::SECRET_FILE
+        )
+    })
 }

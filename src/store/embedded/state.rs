@@ -18,6 +18,7 @@ use rookery_actors::store::{
 use rookery_actors::supervisor::Supervisor;
 use tokio::sync::oneshot;
 
+use super::damaged::Damaged;
 use super::state_file::{Changes, StateFile};
 use super::tables::Tables;
 use crate::secrets::Sealer;
@@ -53,11 +54,14 @@ pub struct EmbeddedState {
     tables: Arc<RwLock<Tables>>,
     jobs: flume::Sender<Job>,
     rate_limits: Mutex<RateLimits>,
+    /// The furthest position that it named when it was opened.
+    pub(super) reach: Position,
 }
 
 struct Writer {
     dir: PathBuf,
     sealer: Sealer,
+    supervisor: Supervisor,
     /// `None` after an error, since sled then refuses everything until it is opened again.
     file: Option<StateFile>,
     tables: Arc<RwLock<Tables>>,
@@ -83,7 +87,7 @@ impl Writer {
                     Job::Read(read) => reads.push(read),
                 }
             }
-            let outcome = match &self.file {
+            let outcome = match &mut self.file {
                 Some(file) if !group.changes.is_empty() => file.write(&group.changes).map_err(StoreError::failed),
                 _ => is_open,
             };
@@ -111,7 +115,12 @@ impl Writer {
 
     fn reopen(&mut self) -> StoreResult<()> {
         if self.file.is_none() {
-            let file = StateFile::open(&self.dir, &self.sealer).map_err(StoreError::failed)?;
+            let file = StateFile::open(&self.dir, &self.sealer).map_err(|error| {
+                if error.is::<Damaged>() {
+                    self.supervisor.fail(error.to_string());
+                }
+                StoreError::failed(error)
+            })?;
             // The write that failed may be on the disk all the same.
             *self.tables.write() = file.load().map_err(StoreError::failed)?;
             self.file = Some(file);
@@ -166,11 +175,17 @@ impl Group<'_> {
 impl EmbeddedState {
     pub fn open(dir: &Path, sealer: &Sealer, supervisor: &Supervisor) -> Result<Self> {
         let file = StateFile::open(dir, sealer)?;
-        let tables = Arc::new(RwLock::new(file.load()?));
-        let writer = Writer { dir: dir.into(), sealer: sealer.clone(), file: Some(file), tables: tables.clone() };
+        let (tables, reach) = (Arc::new(RwLock::new(file.load()?)), file.reach);
+        let writer = Writer {
+            dir: dir.into(),
+            sealer: sealer.clone(),
+            supervisor: supervisor.clone(),
+            file: Some(file),
+            tables: tables.clone(),
+        };
         let (jobs, queue) = flume::bounded(QUEUE);
         supervisor.thread("state-writer", move || writer.run(queue))?;
-        Ok(Self { tables, jobs, rate_limits: Mutex::default() })
+        Ok(Self { tables, jobs, rate_limits: Mutex::default(), reach })
     }
 
     pub async fn dump(&self) -> StoreResult<Dump> {
@@ -188,9 +203,9 @@ impl EmbeddedState {
         .await
     }
 
-    /// Makes a new store in `dir` that holds the dump.
+    /// Makes a new store in the data folder `dir` that holds the dump.
     pub fn restore(dump: Dump, dir: &Path, sealer: &Sealer) -> Result<()> {
-        let file = StateFile::open(dir, sealer)?;
+        let mut file = StateFile::open(dir, sealer)?;
         for chunk in dump.saved.chunks(10_000) {
             let mut changes = Changes::default();
             for Saved { subscription, progress, .. } in chunk {

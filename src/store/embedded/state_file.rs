@@ -1,27 +1,29 @@
-//! The embedded state as it is in sled: its keys, and writes that really reach the disk.
+//! The embedded state as it is in sled: its keys, writes that really reach the disk, and the proof that it is whole.
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result};
 use rookery_actors::model::cursor::Position;
-use rookery_actors::model::progress::Progress;
+use rookery_actors::model::progress::{Progress, Waiting};
 use rookery_actors::model::subscription::{Subscription, SubscriptionId};
 use rookery_actors::store::Document;
 
+use super::damaged::{damaged, noticing_damage};
+use super::state_mark::{self, DOCUMENT, Digests, Mark, Marked, SUBSCRIPTION};
 use super::tables::Tables;
 use crate::files::sync_folder;
 use crate::secrets::Sealer;
-use crate::store::{FORMAT, codec, require_format, upgrade};
+use crate::store::{FORMAT, codec, record, require_format, upgrade};
 
-const SUBSCRIPTION: &[u8] = b"s";
-const PROGRESS: &[u8] = b"p";
-const DOCUMENT: &[u8] = b"d";
+pub const FOLDER: &str = "state";
+pub const PROGRESS: &[u8] = b"p";
 const FORMAT_KEY: &[u8] = b"m/format";
 const CHECK_KEY: &[u8] = b"m/check";
-const ROUTED_KEY: &[u8] = b"m/routed";
+pub const ROUTED_KEY: &[u8] = b"m/routed";
+const TALLY_KEY: &[u8] = b"m/tally";
 
 /// sled moves a page above a quarter of a segment, which is some 17 values, to a file that it never syncs.
 /// Progress is split into chunks, and the other values are bounded, so that no page gets there.
@@ -30,6 +32,7 @@ const CHUNK_BYTES: usize = 16 * 1024;
 /// Reads are served from `Tables`. A write copies a page for each key and frees the copies only at its end,
 /// which is why checkpoints come in slices.
 const CACHE: u64 = 2 * 1024 * 1024;
+pub const WRITTEN_AT_ONCE: usize = 10_000;
 
 /// One atomic write. A later change to a thing replaces an earlier one.
 #[derive(Default)]
@@ -51,59 +54,162 @@ impl Changes {
     }
 }
 
+/// Keys, each with its new value or none.
+pub type Rows = Vec<(Vec<u8>, Option<Vec<u8>>)>;
+
+/// What a pass over all rows has found.
+pub struct Survey {
+    pub digests: Digests,
+    /// The number of commits and the digest of all other rows, as the latest commit stored them. Format 1 has none.
+    tally: Option<(u64, u64)>,
+    format: Option<u64>,
+    /// The furthest position that the state names, which the log has to reach.
+    pub reach: Position,
+}
+
+impl Survey {
+    pub fn new() -> Self {
+        Self { digests: Digests::new(), tally: None, format: None, reach: 0 }
+    }
+
+    /// Refuses a newer format and another secret key, neither of which is damage.
+    pub fn add(&mut self, key: &[u8], value: &[u8], sealer: &Sealer) -> Result<()> {
+        match key {
+            TALLY_KEY => {
+                self.tally = Some(postcard::from_bytes(value)?);
+                return Ok(());
+            }
+            FORMAT_KEY => require_format("state store", *self.format.insert(postcard::from_bytes(value)?))?,
+            CHECK_KEY => sealer.require_same(value)?,
+            ROUTED_KEY => self.reach = self.reach.max(postcard::from_bytes(value)?),
+            // The first chunk of progress begins with what waits.
+            _ if key.starts_with(PROGRESS) && key.ends_with(&[0, 0]) && self.format != Some(1) => {
+                let Waiting { after, through, .. } = postcard::from_bytes(value)?;
+                self.reach = self.reach.max(through).max(after.unwrap_or(0));
+            }
+            _ => {}
+        }
+        self.digests.toggle(key, value);
+        Ok(())
+    }
+
+    /// Whether the rows are exactly those of one commit, which need not be the latest.
+    pub fn is_consistent(&self) -> bool {
+        self.tally.is_some_and(|(_, digest)| digest == self.digests.of_all)
+    }
+
+    fn commits(&self) -> u64 {
+        self.tally.map_or(0, |(commits, _)| commits)
+    }
+
+    /// Requires the rows of the latest commit. `dir` is the data folder.
+    pub fn require_whole(&self, marked: &Marked, dir: &Path) -> Result<()> {
+        let lost = marked.commits.unwrap_or(0).saturating_sub(self.commits());
+        if lost > 0 {
+            Err(damaged(&db_path(dir), format!("it has lost its latest changes ({lost})")))
+        } else if self.tally.is_some() && !self.is_consistent() {
+            Err(damaged(&db_path(dir), "some of its records are missing or out of date"))
+        } else if self.tally.is_some() && marked.commits.is_none() {
+            Err(damaged(&dir.join(state_mark::NAME), "it is missing or unreadable, so nothing vouches for the state"))
+        } else {
+            Ok(())
+        }
+    }
+}
+
+/// A subscription or a document is stored as a record with its key, so that a salvage can find it in a damaged file.
+pub fn framed(key: &[u8], value: &[u8]) -> Result<Vec<u8>> {
+    let mut stored = Vec::new();
+    record::write(&mut stored, record::ROW, &key, &value)?;
+    Ok(stored)
+}
+
+fn unframed(stored: &[u8]) -> Result<Vec<u8>> {
+    record::scan(record::ROW, stored).next().and_then(|record| record.body()).context("a stored value is no record")
+}
+
+pub fn db_path(dir: &Path) -> PathBuf {
+    dir.join(FOLDER).join("db")
+}
+
+pub fn open_sled(folder: &Path) -> Result<sled::Db> {
+    Ok(sled::Config::new().path(folder).cache_capacity(CACHE).segment_size(SEGMENT_BYTES).open()?)
+}
+
 pub struct StateFile {
     db: sled::Db,
     file: File,
     sealer: Sealer,
+    mark: Mark,
+    commits: u64,
+    digests: Digests,
+    /// As of the opening.
+    pub reach: Position,
 }
 
 impl StateFile {
+    /// `dir` is the data folder.
     pub fn open(dir: &Path, sealer: &Sealer) -> Result<Self> {
-        let db = sled::Config::new().path(dir).cache_capacity(CACHE).segment_size(SEGMENT_BYTES).open()?;
-        let opened = Self { db, file: File::open(dir.join("db"))?, sealer: sealer.clone() };
-        if let Some(format) = opened.db.get(FORMAT_KEY)? {
-            let format = postcard::from_bytes(&format)?;
-            require_format("state store", format)?;
-            sealer.require_same(&opened.db.get(CHECK_KEY)?.unwrap_or_default())?;
-            if format == 1 {
-                opened.upgrade().context("cannot bring the state store up to date")?;
+        let (folder, mut survey) = (dir.join(FOLDER), Survey::new());
+        let db = noticing_damage(&db_path(dir), || {
+            let db = open_sled(&folder)?;
+            for row in db.iter() {
+                let (key, value) = row?;
+                survey.add(&key, &value, sealer)?;
             }
-        } else {
-            let mut batch = sled::Batch::default();
-            batch.insert(FORMAT_KEY, postcard::to_stdvec(&FORMAT)?);
-            batch.insert(CHECK_KEY, sealer.check_value().as_bytes());
-            opened.commit(batch)?;
-        }
-        // sled's settings and the snapshot that it makes at each start.
-        for entry in std::fs::read_dir(dir)? {
+            Ok(db)
+        })?;
+        survey.require_whole(&Marked::read(dir)?, dir)?;
+        let file = File::open(db_path(dir))?;
+        // After a crash, sled may have read commits that are not on the disk yet, and the mark must not pass them.
+        // The others are its settings, and the snapshot that it makes at each start.
+        for entry in std::fs::read_dir(&folder)? {
             File::open(entry?.path())?.sync_all()?;
         }
+        sync_folder(&folder)?;
+        let (commits, digests) = (survey.commits(), survey.digests);
+        let mark = Mark::renew(dir, commits, &digests)?;
         sync_folder(dir)?;
+
+        let mut opened = Self { db, file, sealer: sealer.clone(), mark, commits, digests, reach: survey.reach };
+        if survey.format != Some(FORMAT) {
+            opened.upgrade().context("cannot bring the state store up to date")?;
+        }
         Ok(opened)
     }
 
-    /// One atomic write, so that a crash leaves either format.
-    fn upgrade(&self) -> Result<()> {
+    /// From format 1 or from nothing. What can be done again after a crash comes first, and the rest is one write.
+    fn upgrade(&mut self) -> Result<()> {
+        let mut rows = Rows::new();
+        for row in self.db.scan_prefix(SUBSCRIPTION).chain(self.db.scan_prefix(DOCUMENT)) {
+            let (key, value) = row?;
+            if unframed(&value).is_err() {
+                rows.push((key.to_vec(), Some(framed(&key, &value)?)));
+            }
+        }
+        rows.chunks(WRITTEN_AT_ONCE).try_for_each(|rows| self.commit(rows))?;
+
         let mut changes = Changes::default();
         for (id, bytes) in self.progress_bytes(None)? {
             changes.set_progress(id, Some(&upgrade::progress_of_format_1(&bytes)?));
         }
-        let mut batch = self.batch(&changes)?;
-        batch.insert(FORMAT_KEY, postcard::to_stdvec(&FORMAT)?);
-        self.commit(batch)
+        let mut rows = self.rows(&changes)?;
+        rows.push((FORMAT_KEY.into(), Some(postcard::to_stdvec(&FORMAT)?)));
+        rows.push((CHECK_KEY.into(), Some(self.sealer.check_value().into())));
+        self.commit(&rows)
     }
 
     pub fn load(&self) -> Result<Tables> {
         let subscription = |row: sled::Result<(sled::IVec, sled::IVec)>| {
             let (key, sealed) = row?;
             let id = id_in(&key)?;
-            Ok((id, Arc::new(codec::open_subscription(&self.sealer, id, &sealed)?)))
+            Ok((id, Arc::new(codec::open_subscription(&self.sealer, id, &unframed(&sealed)?)?)))
         };
         let mut tables = Tables::new(self.db.scan_prefix(SUBSCRIPTION).map(subscription).collect::<Result<_>>()?);
         for row in self.db.scan_prefix(DOCUMENT) {
             let (key, document) = row?;
             let (kind, id) = str::from_utf8(&key[1..])?.split_once('/').context("a document has no kind")?;
-            tables.set_document(kind, id, Some(postcard::from_bytes(&document)?));
+            tables.set_document(kind, id, Some(postcard::from_bytes(&unframed(&document)?)?));
         }
         tables.routed = self.db.get(ROUTED_KEY)?.map_or(Ok(0), |routed| postcard::from_bytes(&routed))?;
         Ok(tables)
@@ -123,21 +229,23 @@ impl StateFile {
         Ok(joined)
     }
 
-    pub fn write(&self, changes: &Changes) -> Result<()> {
-        self.commit(self.batch(changes)?)
+    pub fn write(&mut self, changes: &Changes) -> Result<()> {
+        self.commit(&self.rows(changes)?)
     }
 
-    fn batch(&self, changes: &Changes) -> Result<sled::Batch> {
-        let mut batch = sled::Batch::default();
-        let mut set = |key: Vec<u8>, value: Option<Vec<u8>>| match value {
-            Some(value) => batch.insert(key, value),
-            None => batch.remove(key),
-        };
-        for (id, record) in &changes.subscriptions {
-            set(
-                [SUBSCRIPTION, &id.0].concat(),
-                record.as_ref().map(|record| codec::seal_subscription(&self.sealer, record)).transpose()?,
-            );
+    fn rows(&self, changes: &Changes) -> Result<Rows> {
+        let mut rows = Rows::new();
+        let subscriptions = changes.subscriptions.iter().map(|(id, record)| {
+            let sealed = record.as_ref().map(|record| codec::seal_subscription(&self.sealer, record));
+            ([SUBSCRIPTION, &id.0].concat(), sealed)
+        });
+        let documents = changes.documents.iter().map(|((kind, id), document)| {
+            let packed = document.as_ref().map(|document| Ok(postcard::to_stdvec(document)?));
+            ([DOCUMENT, kind.as_bytes(), b"/", id.as_bytes()].concat(), packed)
+        });
+        for (key, value) in subscriptions.chain(documents) {
+            let value = value.map(|value| framed(&key, &value?)).transpose()?;
+            rows.push((key, value));
         }
         for (id, progress) in &changes.progress {
             let key = |chunk: u16| [PROGRESS, &id.0, &chunk.to_be_bytes()].concat();
@@ -145,27 +253,34 @@ impl StateFile {
             for number in 0.. {
                 match chunks.next() {
                     None if !self.db.contains_key(key(number))? => break,
-                    chunk => set(key(number), chunk.map(Vec::from)),
+                    chunk => rows.push((key(number), chunk.map(Vec::from))),
                 }
             }
         }
-        for ((kind, id), document) in &changes.documents {
-            set(
-                [DOCUMENT, kind.as_bytes(), b"/", id.as_bytes()].concat(),
-                document.as_ref().map(postcard::to_stdvec).transpose()?,
-            );
-        }
         if let Some(routed) = changes.routed {
-            set(ROUTED_KEY.into(), Some(postcard::to_stdvec(&routed)?));
+            rows.push((ROUTED_KEY.into(), Some(postcard::to_stdvec(&routed)?)));
         }
-        Ok(batch)
+        Ok(rows)
     }
 
-    fn commit(&self, batch: sled::Batch) -> Result<()> {
+    /// No key may be given twice. After an error the store has to be opened again.
+    pub fn commit(&mut self, rows: &[(Vec<u8>, Option<Vec<u8>>)]) -> Result<()> {
+        let mut batch = sled::Batch::default();
+        for (key, new) in rows {
+            let old = self.db.get(key)?;
+            old.as_deref().into_iter().chain(new.as_deref()).for_each(|value| self.digests.toggle(key, value));
+            match new {
+                Some(new) => batch.insert(&**key, &**new),
+                None => batch.remove(&**key),
+            }
+        }
+        self.commits += 1;
+        batch.insert(TALLY_KEY, postcard::to_stdvec(&(self.commits, self.digests.of_all))?);
         self.db.apply_batch(batch)?;
         self.db.flush()?;
         // On Linux, sled's flush only starts the write-back.
-        Ok(self.file.sync_data()?)
+        self.file.sync_data()?;
+        self.mark.update(self.commits, &self.digests, rows.iter().map(|(key, _)| &**key))
     }
 }
 

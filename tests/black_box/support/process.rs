@@ -139,6 +139,10 @@ impl Process {
 
     pub fn stop(&mut self, signal: Signal) -> ExitStatus {
         self.signal(signal);
+        self.exit()
+    }
+
+    pub fn exit(&mut self) -> ExitStatus {
         self.child.take().unwrap().wait().unwrap()
     }
 
