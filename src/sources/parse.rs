@@ -19,6 +19,9 @@ use utoipa::ToSchema;
 use crate::config::{ANY_WORKSPACE, check_tenant};
 use crate::web::problem::Problem;
 
+/// Each is an entry of the index, and takes some 100 bytes until that is written.
+const FILTER_VALUES: usize = 2_000_000;
+
 /// One event as a source writes it.
 #[derive(Deserialize, ToSchema)]
 #[serde(expecting = "an event: an object with `name` and `data`")]
@@ -88,7 +91,7 @@ pub struct Intake {
 impl Intake {
     /// Takes an array of events, or events one after the other, which covers a single one and NDJSON.
     pub fn parse(&self, text: &str) -> Result<Vec<Event>, Problem> {
-        let mut batch = Batch { intake: self, events: Vec::new(), problem: None };
+        let mut batch = Batch { intake: self, events: Vec::new(), filter_values: 0, problem: None };
         let mut json = serde_json::Deserializer::from_str(text);
         let read = match text.trim_start().bytes().next() {
             None => {
@@ -204,6 +207,7 @@ pub fn about_event(index: usize, problem: Problem) -> Problem {
 pub fn checked(kind: &EventType, submission: Submission) -> Result<Event, Problem> {
     Event::new(kind, submission).map_err(|error| match &error {
         BadPayload::Json(_) => Problem::bad_request(error.to_string()),
+        BadPayload::TooManyValues => Problem::too_large(error.to_string()),
         BadPayload::NotAnObject => Problem::unprocessable(error.to_string()),
         BadPayload::Schema { pointer, .. } => {
             Problem { pointer: Some(pointer.as_str().into()), ..Problem::unprocessable(error.to_string()) }
@@ -254,20 +258,29 @@ pub fn timestamp(text: &str) -> Result<jiff::Timestamp, Problem> {
 struct Batch<'a> {
     intake: &'a Intake,
     events: Vec<Event>,
+    filter_values: usize,
     problem: Option<Problem>,
 }
 
 impl Batch<'_> {
     fn take<E: de::Error>(&mut self, form: EventForm) -> Result<(), E> {
+        self.add(form).map_err(|problem| E::custom(self.problem.insert(problem)))
+    }
+
+    fn add(&mut self, form: EventForm) -> Result<(), Problem> {
         let (index, most) = (self.events.len(), self.intake.most);
-        let event = if index < most {
-            self.intake.event(form).map_err(|problem| about_event(index, problem))
-        } else {
-            Err(Problem::too_large(format!(
-                "The request has more than {most} events, which is limits.ingest_events; split it."
-            )))
-        };
-        event.map(|event| self.events.push(event)).map_err(|problem| E::custom(self.problem.insert(problem)))
+        if index >= most {
+            let excess = format!("more than {most} events, which is limits.ingest_events");
+            return Err(Problem::too_large(format!("The request has {excess}; split it.")));
+        }
+        let event = self.intake.event(form).map_err(|problem| about_event(index, problem))?;
+        self.filter_values += event.filter_values();
+        if self.filter_values > FILTER_VALUES {
+            let excess = format!("more than {FILTER_VALUES} values in fields that filters read");
+            return Err(Problem::too_large(format!("The request has {excess}; split it.")));
+        }
+        self.events.push(event);
+        Ok(())
     }
 }
 

@@ -10,6 +10,7 @@ use base64::prelude::BASE64_STANDARD;
 use rookery_actors::model::catalog::Catalog;
 use rookery_actors::model::event::{Event, EventId, Submission};
 use rookery_actors::model::json;
+use rookery_actors::model::limits::READ_VALUES;
 use rookery_actors::model::secret::{decode_secret, hmac};
 use rookery_actors::model::time::Moment;
 use subtle::ConstantTimeEq;
@@ -42,9 +43,19 @@ fn header<'a>(headers: &'a HeaderMap, names: &Names) -> Option<&'a str> {
 }
 
 /// A body's members, so that each look-up does not read all of it again.
-struct Members<'a>(Vec<(String, &'a str)>);
+struct Members<'a>(Vec<(Cow<'a, str>, &'a str)>);
 
 impl<'a> Members<'a> {
+    fn of(body: &'a str) -> Result<Self, Problem> {
+        let mut members = Vec::new();
+        json::each_member(body, |key, value| members.extend((members.len() <= READ_VALUES).then_some((key, value))))
+            .ok_or_else(|| Problem::bad_request("The signature is good, but the body is not a JSON object."))?;
+        if members.len() > READ_VALUES {
+            return Err(Problem::too_large(format!("The body has more than {READ_VALUES} members.")));
+        }
+        Ok(Self(members))
+    }
+
     fn at(&self, pointer: &str) -> Option<&'a str> {
         let (first, rest) =
             (json::steps(pointer).next()?, pointer.get(1..)?.find('/').map_or("", |at| &pointer[at + 1..]));
@@ -148,10 +159,7 @@ impl Provider {
             .filter(|field| bytes.starts_with(field.as_bytes()))
             .and_then(|field| url::form_urlencoded::parse(bytes).find(|(key, _)| key == field));
         let text = in_form.map_or_else(|| body::text(bytes), |(_, payload)| Ok(payload))?;
-        let members = Members(
-            json::members(&text)
-                .ok_or_else(|| Problem::bad_request("The signature is good, but the body is not a JSON object."))?,
-        );
+        let members = Members::of(&text)?;
         if !source.timestamp_field.all().is_empty() {
             self.require_fresh(members.text(&source.timestamp_field).as_deref(), now)?;
         }

@@ -4,7 +4,8 @@ use std::borrow::Cow;
 use std::fmt;
 use std::ops::Range;
 
-use serde::de::{Deserialize, Deserializer, MapAccess, Visitor};
+use serde::Deserialize;
+use serde::de::{Deserializer, MapAccess, SeqAccess, Visitor};
 use serde_json::Value;
 use serde_json::value::RawValue;
 
@@ -54,27 +55,52 @@ pub fn pointer_step(key: &str) -> String {
     format!("/{}", key.replace('~', "~0").replace('/', "~1"))
 }
 
-/// The members of a JSON object in their order, each with its own text.
-pub fn members(text: &str) -> Option<Vec<(String, &str)>> {
-    serde_json::from_str::<Members>(text).ok().map(|members| members.0)
+/// A member's name, borrowed unless it has escapes.
+#[derive(Deserialize)]
+pub struct Key<'a>(#[serde(borrow)] pub Cow<'a, str>);
+
+/// Hands over the members of a JSON object in their order, each with its own text. `None` if it is no object.
+pub fn each_member<'a>(text: &'a str, take: impl FnMut(Cow<'a, str>, &'a str)) -> Option<()> {
+    let mut json = serde_json::Deserializer::from_str(text);
+    json.deserialize_map(Members(take)).and_then(|()| json.end()).ok()
 }
 
-/// The items of a JSON array, each with its own text.
+/// Hands over the items of a JSON array, each with its own text. `None` if it is no array.
+pub fn each_item<'a>(text: &'a str, take: impl FnMut(&'a str)) -> Option<()> {
+    let mut json = serde_json::Deserializer::from_str(text);
+    json.deserialize_seq(Items(take)).and_then(|()| json.end()).ok()
+}
+
 pub fn items(text: &str) -> Option<Vec<&str>> {
-    let items: Vec<&RawValue> = serde_json::from_str(text).ok()?;
-    Some(items.into_iter().map(RawValue::get).collect())
+    let mut items = Vec::new();
+    each_item(text, |item| items.push(item)).map(|()| items)
 }
 
 /// The text of one member. Where a key repeats, the last one counts, as it does for parsers.
 pub fn member<'a>(text: &'a str, key: &str) -> Option<&'a str> {
-    members(text)?.into_iter().rev().find(|(name, _)| name == key).map(|(_, value)| value)
+    let mut found = None;
+    each_member(text, |name, value| found = (name == key).then_some(value).or(found))?;
+    found
+}
+
+fn item(text: &str, index: usize) -> Option<&str> {
+    let (mut found, mut indexes) = (None, 0..);
+    each_item(text, |item| found = found.or((indexes.next() == Some(index)).then_some(item)))?;
+    found
 }
 
 /// The text of the value at a JSON pointer.
 pub fn pointed<'a>(text: &'a str, pointer: &str) -> Option<&'a str> {
-    steps(pointer).try_fold(text, |inner, step| {
-        member(inner, &step).or_else(|| items(inner)?.get(step.parse::<usize>().ok()?).copied())
-    })
+    steps(pointer).try_fold(text, |inner, step| member(inner, &step).or_else(|| item(inner, step.parse().ok()?)))
+}
+
+/// Adds a member or an item to the open object or array at the end of `out`.
+pub fn push(out: &mut String, key: Option<&str>, value: &str) {
+    if !out.ends_with(['{', '[']) {
+        out.push(',');
+    }
+    out.extend(key.map(|key| quote(key) + ":"));
+    out.push_str(value);
 }
 
 /// Where `part`, a slice of `text`, lies in it.
@@ -96,34 +122,46 @@ pub fn with_member(text: &str, key: &str, value: &str) -> String {
 
 /// The object `text` without the members that `is_dropped` names.
 pub fn without_members(text: &str, is_dropped: impl Fn(&str) -> bool) -> String {
-    let kept = members(text)
-        .into_iter()
-        .flatten()
-        .filter(|(key, _)| !is_dropped(key))
-        .map(|(key, value)| format!("{}:{value}", quote(&key)));
-    format!("{{{}}}", kept.collect::<Vec<_>>().join(","))
+    let mut kept = String::from("{");
+    each_member(text, |key, value| {
+        if !is_dropped(&key) {
+            push(&mut kept, Some(&key), value);
+        }
+    });
+    kept + "}"
 }
 
-struct Members<'a>(Vec<(String, &'a str)>);
+struct Members<F>(F);
 
-impl<'de> Deserialize<'de> for Members<'de> {
-    fn deserialize<D: Deserializer<'de>>(deserializer: D) -> Result<Self, D::Error> {
-        deserializer.deserialize_map(Members(Vec::new()))
-    }
-}
-
-impl<'de> Visitor<'de> for Members<'de> {
-    type Value = Self;
+impl<'de, F: FnMut(Cow<'de, str>, &'de str)> Visitor<'de> for Members<F> {
+    type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.write_str("an object")
     }
 
-    fn visit_map<A: MapAccess<'de>>(mut self, mut map: A) -> Result<Self, A::Error> {
-        while let Some((key, value)) = map.next_entry::<String, &RawValue>()? {
-            self.0.push((key, value.get()));
+    fn visit_map<A: MapAccess<'de>>(mut self, mut members: A) -> Result<(), A::Error> {
+        while let Some((Key(key), value)) = members.next_entry::<_, &RawValue>()? {
+            self.0(key, value.get());
         }
-        Ok(self)
+        Ok(())
+    }
+}
+
+struct Items<F>(F);
+
+impl<'de, F: FnMut(&'de str)> Visitor<'de> for Items<F> {
+    type Value = ();
+
+    fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.write_str("an array")
+    }
+
+    fn visit_seq<A: SeqAccess<'de>>(mut self, mut items: A) -> Result<(), A::Error> {
+        while let Some(item) = items.next_element::<&RawValue>()? {
+            self.0(item.get());
+        }
+        Ok(())
     }
 }
 

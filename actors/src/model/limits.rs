@@ -8,3 +8,5 @@ pub const ARGUMENT_BYTES: usize = 8 * 1024;
 pub const URL_BYTES: usize = 4 * 1024;
 /// Events that one subscription retries at a time. Later ones wait in the log.
 pub const RETRIES: usize = 100_000;
+/// The JSON values of one event that its filters and its `payload_schema` read. They take up to 85 MB while it is checked.
+pub const READ_VALUES: usize = 250_000;

@@ -18,6 +18,7 @@ pub mod scope;
 pub mod secret;
 pub mod selector;
 pub mod settings;
+pub mod shape;
 pub mod subscription;
 pub mod time;
 pub mod url;

@@ -20,6 +20,16 @@ enum Bucket {
     Many(Box<FxHashSet<Slot>>),
 }
 
+impl Bucket {
+    fn slots(&self) -> impl Iterator<Item = Slot> {
+        let (one, many) = match self {
+            Self::One(slot) => (Some(*slot), None),
+            Self::Many(slots) => (None, Some(slots.iter().copied())),
+        };
+        one.into_iter().chain(many.into_iter().flatten())
+    }
+}
+
 #[derive(Default)]
 pub struct Index(FxHashMap<Key, Bucket>);
 
@@ -64,23 +74,26 @@ impl Index {
         }
     }
 
-    /// Visits every slot that may match, some more than once.
-    pub fn visit(&self, event: &Event, mut visit: impl FnMut(Slot)) {
-        let visit_all = |bucket: &Bucket| match bucket {
-            Bucket::One(slot) => visit(*slot),
-            Bucket::Many(slots) => slots.iter().copied().for_each(&mut visit),
+    /// Visits every slot that may match, once.
+    pub fn visit(&self, event: &Event, visit: impl FnMut(Slot)) {
+        let buckets: SmallVec<[&Bucket; 4]> = match event.is_damaged() {
+            _ if self.0.is_empty() => return,
+            true => self.0.values().collect(),
+            false => event.keys().filter_map(|key| self.0.get(&key)).collect(),
         };
-        if event.is_damaged() {
-            self.0.values().for_each(visit_all);
-        } else if !self.0.is_empty() {
-            event.keys().filter_map(|key| self.0.get(&key)).for_each(visit_all);
+        let slots = buckets.iter().flat_map(|bucket| bucket.slots());
+        if buckets.len() > 1 {
+            let mut seen = FxHashSet::default();
+            slots.filter(|slot| seen.insert(*slot)).for_each(visit);
+        } else {
+            slots.for_each(visit);
         }
     }
 }
 
 #[cfg(test)]
 mod tests {
-    use std::collections::{BTreeMap, BTreeSet};
+    use std::collections::BTreeMap;
 
     use proptest::prelude::*;
     use proptest::sample::select;
@@ -129,7 +142,7 @@ mod tests {
         #[test]
         fn the_index_finds_what_a_plain_scan_finds(
             subscriptions in proptest::collection::vec((select(vec!["w", "v"]), arguments(), any::<bool>()), 1..30),
-            events in proptest::collection::vec((proptest::array::uniform2(select(vec![json!(null), json!(0), json!(1.0), json!("1"), json!([]), json!([1, 2])])), any::<bool>()), 1..20),
+            events in proptest::collection::vec((proptest::array::uniform2(select(vec![json!(null), json!(0), json!(1.0), json!("1"), json!([]), json!([1, 2]), json!([10, "2", -1, 0.5])])), any::<bool>()), 1..20),
         ) {
             let filter = |op| json!({ "field": "/b", "op": op, "schema": {} });
             let filters = json!({ "a": { "schema": {} }, "b": filter("equals"), "any": filter("any_of"), "none": filter("none_of"), "min": filter("min") });
@@ -151,10 +164,11 @@ mod tests {
                 let data = json!({ "a": a, "b": b });
                 let submission = Submission { workspace: "w", id: None, timestamp: None, data: &data.to_string() };
                 let event = Event::new(if is_older { &older } else { &newer }, submission).unwrap();
-                let mut found = BTreeSet::new();
+                let mut found = Vec::new();
                 index.visit(&event, |slot| found.extend(selectors[slot as usize].matches(&event).then_some(slot)));
+                found.sort_unstable();
                 let scanned = (0..).zip(&subscriptions).filter(|(_, (workspace, arguments, is_removed))| *workspace == "w" && !is_removed && matches(arguments, &data));
-                prop_assert_eq!(found, scanned.map(|(slot, _)| slot).collect());
+                prop_assert_eq!(found, scanned.map(|(slot, _)| slot).collect::<Vec<_>>());
             }
         }
     }

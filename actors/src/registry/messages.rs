@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use actix::{ActorFutureExt, AsyncContext, Context, Handler, Message, MessageResult, WrapFuture};
+use actix::{ActorFutureExt, AsyncContext, Context, Handler, Message, MessageResponse, MessageResult, WrapFuture};
 use rustc_hash::FxHashMap;
 use tokio::sync::{Notify, OwnedSemaphorePermit, mpsc, oneshot};
 
@@ -16,9 +16,19 @@ use crate::model::subscription::{Partitions, Subscription, SubscriptionId};
 use crate::store::{Row, Saved};
 use crate::subscription::{Died, Launch, Live, Mail};
 
-/// Routes a stretch of the log, or a first part of it, and answers how far routing has come.
+/// How far routing has come.
+#[derive(MessageResponse)]
+pub struct Advance {
+    pub routed: Position,
+    /// What the slow lane whose turn it is has next.
+    pub lane: Vec<Position>,
+    /// Whether it can go no further before the lanes have.
+    pub is_blocked: bool,
+}
+
+/// Routes a stretch of the log, or a first part of it.
 #[derive(Message)]
-#[rtype(Position)]
+#[rtype(Advance)]
 pub struct Route {
     pub after: Position,
     pub events: Vec<Arc<Event>>,
@@ -26,12 +36,28 @@ pub struct Route {
 }
 
 impl Handler<Route> for Registry {
-    type Result = Position;
+    type Result = Advance;
 
-    fn handle(&mut self, Route { after, events, permit }: Route, _: &mut Context<Self>) -> Position {
+    fn handle(&mut self, Route { after, events, permit }: Route, _: &mut Context<Self>) -> Advance {
         self.routed = after;
-        self.route(&events, permit);
-        self.routed
+        self.route(&events, permit)
+    }
+}
+
+/// Routes what `Advance::lane` has named up to `through`, or a first part of it.
+#[derive(Message)]
+#[rtype(Advance)]
+pub struct RouteLane {
+    pub events: Vec<Arc<Event>>,
+    pub through: Position,
+    pub permit: OwnedSemaphorePermit,
+}
+
+impl Handler<RouteLane> for Registry {
+    type Result = Advance;
+
+    fn handle(&mut self, RouteLane { events, through, permit }: RouteLane, _: &mut Context<Self>) -> Advance {
+        self.route_lane(&events, through, permit)
     }
 }
 
@@ -61,7 +87,8 @@ impl Handler<Apply> for Registry {
             (_, live) => {
                 self.remove(id, Some(stopped));
                 if let Some(live) = live {
-                    self.launch(Launch { progress: live.record.first_progress(), saved: self.routed, live }, 0);
+                    let saved = self.lanes.routed_in(&live.record.workspace, self.routed);
+                    self.launch(Launch { progress: live.record.first_progress(), saved, live }, 0);
                 }
             }
         }
@@ -138,7 +165,11 @@ impl Handler<Collect> for Registry {
                 asked.push(member.live.record.id);
             }
         }
-        MessageResult(Collection { routed: self.routed, partitions: self.partitions, asked })
+        MessageResult(Collection {
+            routed: self.lanes.routed_everywhere(self.routed),
+            partitions: self.partitions,
+            asked,
+        })
     }
 }
 
@@ -276,7 +307,7 @@ impl Handler<GetRouting> for Registry {
     type Result = MessageResult<GetRouting>;
 
     fn handle(&mut self, _: GetRouting, _: &mut Context<Self>) -> Self::Result {
-        MessageResult(Routing { routed: self.routed, partitions: self.partitions })
+        MessageResult(Routing { routed: self.lanes.routed_everywhere(self.routed), partitions: self.partitions })
     }
 }
 

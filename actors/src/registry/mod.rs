@@ -4,7 +4,9 @@
 //! an actor that is asked for its row has seen everything routed before.
 
 pub mod checkpoint;
+mod follow;
 mod index;
+mod lanes;
 mod messages;
 mod parked;
 
@@ -17,12 +19,13 @@ use dashmap::DashMap;
 use rustc_hash::FxHashSet;
 use slab::Slab;
 use smallvec::SmallVec;
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, oneshot};
+use tokio::sync::{Notify, OwnedSemaphorePermit, oneshot};
 
+use self::follow::follow;
 use self::index::{Index, Keys, Slot};
+use self::lanes::Lanes;
 pub use self::messages::*;
 use self::parked::Parked;
-use crate::failure_log::FailureLog;
 use crate::model::cursor::Position;
 use crate::model::event::Event;
 use crate::model::selector::Selector;
@@ -32,10 +35,10 @@ use crate::store::{Saved, StoreError};
 use crate::subscription::{Died, Launch, Live, Mail, SubscriptionActor};
 use crate::supervisor::Watched;
 
-/// Routed batches that may be in mailboxes, and the most events and matches in each. Together they bound the mail.
-const BATCHES: usize = 4;
-const BATCH_EVENTS: usize = 1024;
-const BATCH_MATCHES: usize = 50_000;
+/// The most work in one step of routing, counted in checks of a small event against a subscription: some 2 ms.
+const STEP_WORK: usize = 50_000;
+/// So many values in an event's filtered fields make each check cost one more.
+const VALUES_PER_CHECK: usize = 16;
 
 /// Lets other threads reach an actor without going through the registry's mailbox.
 #[derive(Clone, Default)]
@@ -91,6 +94,8 @@ pub struct Registry {
     held: FxHashSet<Slot>,
     streams: Slab<(Selector, Keys, Arc<Notify>)>,
     stream_index: Index,
+    lanes: Lanes,
+    /// How far the log is routed, but for what waits in `lanes`.
     routed: Position,
     /// The partitions whose subscriptions are all running here.
     partitions: Partitions,
@@ -122,6 +127,7 @@ impl Registry {
                 held: FxHashSet::default(),
                 streams: Slab::new(),
                 stream_index: Index::default(),
+                lanes: Lanes::default(),
                 routed,
                 partitions: Partitions::default(),
                 watched: Vec::new(),
@@ -131,46 +137,85 @@ impl Registry {
         })
     }
 
-    fn route(&mut self, events: &[Arc<Event>], permit: OwnedSemaphorePermit) {
-        let (mut hit, mut matches) = (Vec::new(), 0);
+    /// The workspace whose event uses up a step's work gets a slow lane. Mostly that is the one that caused the work.
+    fn route(&mut self, events: &[Arc<Event>], permit: OwnedSemaphorePermit) -> Advance {
+        let (mut hit, mut work, mut is_blocked) = (Vec::new(), 0, false);
         for event in events {
-            self.index.visit(event, |slot| {
-                let member = &mut self.members[slot as usize];
-                if member.matched.last() != Some(&event.position) && member.matches(event) {
-                    if member.matched.is_empty() {
-                        hit.push(slot);
-                    }
-                    member.matched.push(event.position);
-                    matches += 1;
-                }
-            });
-            self.parked.count(event, |slot| self.members[slot as usize].matches(event));
-            self.stream_index.visit(event, |slot| {
-                let (selector, _, wake) = &self.streams[slot as usize];
-                if selector.matches(event) {
-                    wake.notify_one();
-                }
-            });
+            is_blocked = self.lanes.block(event);
+            if is_blocked {
+                break;
+            }
             self.routed = event.position;
-            if matches >= BATCH_MATCHES {
+            if !self.lanes.defer(event) {
+                work += self.find_matches(event, &mut hit);
+            }
+            if work >= STEP_WORK {
+                self.lanes.open(&event.workspace);
                 break;
             }
         }
+        self.send_matches(hit, permit);
+        Advance { routed: self.routed, lane: self.lanes.next_turn(), is_blocked }
+    }
+
+    fn route_lane(&mut self, events: &[Arc<Event>], mut through: Position, permit: OwnedSemaphorePermit) -> Advance {
+        let (mut hit, mut work) = (Vec::new(), 0);
+        for event in events {
+            work += self.find_matches(event, &mut hit);
+            if work >= STEP_WORK {
+                through = event.position;
+                break;
+            }
+        }
+        self.lanes.finish_turn(through);
+        self.send_matches(hit, permit);
+        Advance { routed: self.routed, lane: self.lanes.next_turn(), is_blocked: false }
+    }
+
+    /// Adds the members that have their first match of this step to `hit`, and returns the work done.
+    fn find_matches(&mut self, event: &Event, hit: &mut Vec<Slot>) -> usize {
+        let mut checks = 1;
+        self.index.visit(event, |slot| {
+            let member = &mut self.members[slot as usize];
+            if member.matches(event) {
+                hit.extend(member.matched.is_empty().then_some(slot));
+                member.matched.push(event.position);
+            }
+            checks += 1;
+        });
+        self.parked.count(event, |slot| self.members[slot as usize].matches(event));
+        self.stream_index.visit(event, |slot| {
+            let (selector, _, wake) = &self.streams[slot as usize];
+            if selector.matches(event) {
+                wake.notify_one();
+            }
+            checks += 1;
+        });
+        checks * (1 + event.filter_values() / VALUES_PER_CHECK)
+    }
+
+    fn send_matches(&mut self, hit: Vec<Slot>, permit: OwnedSemaphorePermit) {
         let permit = Arc::new(permit);
         for slot in hit {
             self.watch(slot);
+            let through = self.routed_for(slot);
             let member = &mut self.members[slot as usize];
-            member.address.do_send(Mail::Routed {
-                positions: std::mem::take(&mut member.matched),
-                through: self.routed,
-                _permit: permit.clone(),
-            });
+            let positions = std::mem::take(&mut member.matched);
+            member.address.do_send(Mail::Routed { positions, through, _permit: permit.clone() });
             if member.live.is_stuck.load(Relaxed) {
                 self.index.remove(&member.keys, slot);
                 member.enter(&mut self.parked.index, slot);
-                self.parked.insert(slot, self.routed);
+                self.parked.insert(slot, through);
             }
         }
+    }
+
+    /// How far a member's workspace is routed.
+    fn routed_for(&self, slot: Slot) -> Position {
+        if self.lanes.is_empty() {
+            return self.routed;
+        }
+        self.lanes.routed_in(&self.members[slot as usize].live.record.workspace, self.routed)
     }
 
     /// Tells each parked member what has passed it, and routes again to those that are no longer stuck.
@@ -186,8 +231,9 @@ impl Registry {
     }
 
     fn tell_passed(&mut self, slot: Slot) {
-        if let Some((count, after)) = self.parked.take(slot, self.routed) {
-            self.members[slot as usize].address.do_send(Mail::Passed { count, after, through: self.routed });
+        let through = self.routed_for(slot);
+        if let Some((count, after)) = self.parked.take(slot, through) {
+            self.members[slot as usize].address.do_send(Mail::Passed { count, after, through });
             self.watch(slot);
         }
     }
@@ -208,7 +254,8 @@ impl Registry {
     /// Starts an actor for a subscription that has none.
     fn launch(&mut self, launch: Launch, restarts: u32) {
         self.incarnations += 1;
-        let (live, shared, routed) = (launch.live.clone(), self.shared.clone(), self.routed);
+        let (live, shared) = (launch.live.clone(), self.shared.clone());
+        let routed = self.lanes.routed_in(&live.record.workspace, self.routed);
         let is_watched = restarts > 0 || launch.progress.is_some() || launch.saved < routed || live.is_held();
         // An actor that panics again and again waits longer each time, but answers checkpoints meanwhile.
         let back_off = Duration::from_millis(100) * restarts.saturating_sub(1).min(300);
@@ -240,10 +287,11 @@ impl Registry {
         } else {
             self.held.remove(&slot);
         }
+        let routed = self.routed_for(slot);
         let member = &mut self.members[slot as usize];
         member.live = live.clone();
         member.enter(&mut self.index, slot);
-        member.address.do_send(Mail::Update { live, routed: self.routed });
+        member.address.do_send(Mail::Update { live, routed });
     }
 
     /// Stops a subscription's actor, and returns how often that had been rebuilt.
@@ -251,7 +299,8 @@ impl Registry {
         let Some((_, handle)) = self.actors.0.remove(&id) else { return 0 };
         self.withdraw(handle.slot);
         self.held.remove(&handle.slot);
-        self.members.remove(handle.slot as usize).address.do_send(Mail::Stop { routed: self.routed, reply });
+        let routed = self.routed_for(handle.slot);
+        self.members.remove(handle.slot as usize).address.do_send(Mail::Stop { routed, reply });
         self.shared.metrics.subscriptions.set(self.members.len() as i64);
         handle.restarts
     }
@@ -261,27 +310,5 @@ impl Registry {
 impl From<MailboxError> for StoreError {
     fn from(error: MailboxError) -> Self {
         Self::failed(error)
-    }
-}
-
-/// Hands the registry each new stretch of the log, as fast as the actors take their mail.
-async fn follow(shared: Arc<Shared>, registry: Addr<Registry>, mut routed: Position) {
-    let (log, batches) = (&shared.reader.log, Arc::new(Semaphore::new(BATCHES)));
-    let mut bounds = log.watch().subscribe();
-    let mut failure_log = FailureLog::new("reading the log for routing");
-    while bounds.wait_for(|bounds| bounds.head > routed).await.is_ok() {
-        let Ok(permit) = batches.clone().acquire_owned().await else { return };
-        // Only a router without partitions can be behind what was trimmed.
-        let after = routed.max(bounds.borrow().trimmed);
-        let read = log.read(after, BATCH_EVENTS).await;
-        failure_log.note(&read);
-        *shared.routing_error.lock() = read.as_ref().err().cloned();
-        match read {
-            Ok(events) if !events.is_empty() || after > routed => {
-                let Ok(position) = registry.send(Route { after, events, permit }).await else { return };
-                routed = position;
-            }
-            _ => tokio::time::sleep(Duration::from_millis(500)).await,
-        }
     }
 }

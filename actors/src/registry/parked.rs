@@ -17,8 +17,6 @@ struct Matches {
     count: u64,
     /// Where routing was when the count began.
     after: Position,
-    /// The latest that was counted, since several keys can find one event.
-    latest: Position,
 }
 
 #[derive(Default)]
@@ -30,7 +28,7 @@ pub struct Parked {
 
 impl Parked {
     pub fn insert(&mut self, slot: Slot, routed: Position) {
-        self.matches.insert(slot, Matches { count: 0, after: routed, latest: routed });
+        self.matches.insert(slot, Matches { count: 0, after: routed });
     }
 
     /// Says whether it was parked.
@@ -46,10 +44,8 @@ impl Parked {
         self.index.visit(event, |slot| {
             checks += 1;
             if let Some(matches) = self.matches.get_mut(&slot)
-                && matches.latest != event.position
                 && is_match(slot)
             {
-                matches.latest = event.position;
                 matches.count += 1;
             }
         });

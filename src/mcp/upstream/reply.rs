@@ -30,8 +30,9 @@ struct Editor {
 impl Editor {
     /// Returns `None` for a message that the client is not to see.
     fn edit(&mut self, mut message: String) -> Option<String> {
-        let Some(members) = json::members(&message) else { return Some(message) };
-        let has = |name| members.iter().any(|(key, _)| key == name);
+        let mut keys = Vec::new();
+        let Some(()) = json::each_member(&message, |key, _| keys.push(key)) else { return Some(message) };
+        let has = |name| keys.iter().any(|key| key == name);
         if has("method") {
             let declining = self.pending.as_ref().filter(|_| has("id")).inspect(|pending| pending.decline(&message));
             return declining.is_none().then_some(message);

@@ -1,15 +1,56 @@
 //! One filter of an event type: the payload field that it reads, and how it compares.
 
 use std::cmp::Ordering;
+use std::ops::Deref;
+use std::sync::OnceLock;
 
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
 
 use crate::model::json;
 use crate::model::limits::ARGUMENT_BYTES;
+use crate::model::shape::Shape;
 
 /// A payload value or an argument, as canonical JSON text.
 pub type Term = Box<str>;
+
+/// A payload's values at one field, sorted as text.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[serde(transparent)]
+pub struct Terms {
+    sorted: Box<[Term]>,
+    /// The least and the greatest number, found once for all the subscriptions that ask.
+    #[serde(skip)]
+    extremes: OnceLock<Box<[Term]>>,
+}
+
+impl Terms {
+    /// Those that decide whether any is within a bound.
+    fn extremes(&self) -> &[Term] {
+        if self.len() <= 2 {
+            return self;
+        }
+        self.extremes.get_or_init(|| {
+            let numbers = || self.iter().filter(|term| term.parse::<f64>().is_ok());
+            let order = |a: &&Term, b: &&Term| compare(a, b).unwrap_or(Ordering::Equal);
+            numbers().min_by(order).into_iter().chain(numbers().max_by(order)).cloned().collect()
+        })
+    }
+}
+
+impl Deref for Terms {
+    type Target = [Term];
+
+    fn deref(&self) -> &[Term] {
+        &self.sorted
+    }
+}
+
+impl PartialEq for Terms {
+    fn eq(&self, other: &Self) -> bool {
+        self.sorted == other.sorted
+    }
+}
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -33,14 +74,17 @@ impl Op {
     }
 
     /// Compares the payload's values with the argument's, which are sorted.
-    pub fn holds(self, found: &[Term], given: &[Term]) -> bool {
-        let is_given = |term| given.binary_search(term).is_ok();
+    pub fn holds(self, found: &Terms, given: &[Term]) -> bool {
+        let (fewer, more) = if found.len() < given.len() { (&**found, given) } else { (given, &**found) };
+        let is_shared = || fewer.iter().any(|term| more.binary_search(term).is_ok());
         let within = |beyond| {
-            found.iter().any(|term| given.iter().all(|bound| compare(term, bound).is_some_and(|order| order != beyond)))
+            let is_within =
+                |term: &Term| given.iter().all(|bound| compare(term, bound).is_some_and(|order| order != beyond));
+            found.extremes().iter().any(is_within)
         };
         match self {
-            Self::Equals | Self::AnyOf => found.iter().any(is_given),
-            Self::NoneOf => !found.iter().any(is_given),
+            Self::Equals | Self::AnyOf => is_shared(),
+            Self::NoneOf => !is_shared(),
             Self::Min => within(Ordering::Less),
             Self::Max => within(Ordering::Greater),
         }
@@ -122,15 +166,21 @@ impl Field {
     }
 
     /// The values at this field, with an array giving its items. `None` where it is missing or null.
-    pub fn values(&self, payload: &Value) -> Option<Vec<Term>> {
+    pub fn values(&self, payload: &Value) -> Option<Terms> {
         let mut terms = Vec::new();
         gather(payload, &self.steps, &mut terms).then(|| {
             // No argument is this long, so such a value equals none and need not be stored twice.
             terms.retain(|term| term.len() <= ARGUMENT_BYTES);
             terms.sort_unstable();
             terms.dedup();
-            terms
+            Terms { sorted: terms.into(), extremes: OnceLock::new() }
         })
+    }
+
+    /// The same, from the text of a payload that has been accepted.
+    pub fn values_in(&self, payload: &str) -> Option<Terms> {
+        let mut room = usize::MAX;
+        self.values(&Shape::default().with_pointer(&self.pointer).parse(payload, &mut room).ok()?)
     }
 }
 

@@ -27,16 +27,21 @@ impl Keep {
         if self.is_whole || text == "null" {
             return Some(text.into());
         }
-        if let Some(members) = json::members(text) {
-            let kept = |(key, value): &(String, &str)| {
-                Some(format!("{}:{}", json::quote(key), self.inner.get(key)?.apply(value)?))
-            };
-            return Some(format!("{{{}}}", members.iter().filter_map(kept).collect::<Vec<_>>().join(",")));
-        }
-        let kept = |(index, item): (usize, &str)| {
-            self.inner.get("*").or_else(|| self.inner.get(&index.to_string()))?.apply(item)
+        let keep = |kept: &mut String, inner: Option<&Self>, key: Option<&str>, value| {
+            if let Some(value) = inner.and_then(|inner| inner.apply(value)) {
+                json::push(kept, key, &value);
+            }
         };
-        Some(format!("[{}]", json::items(text)?.into_iter().enumerate().filter_map(kept).collect::<Vec<_>>().join(",")))
+        let mut kept = String::from("{");
+        if json::each_member(text, |key, value| keep(&mut kept, self.inner.get(&*key), Some(&key), value)).is_some() {
+            return Some(kept + "}");
+        }
+        let (mut kept, mut index) = (String::from("["), 0);
+        json::each_item(text, |item| {
+            keep(&mut kept, self.inner.get("*").or_else(|| self.inner.get(&index.to_string())), None, item);
+            index += 1;
+        })?;
+        Some(kept + "]")
     }
 
     /// The schema of the kept fields, given that of the whole payload.

@@ -10,9 +10,10 @@ use jsonschema::Validator;
 use serde::Deserialize;
 use serde_json::{Map, Value, json};
 
-pub use self::filter::{Field, Filter, FilterDefinition, Op, Term};
+pub use self::filter::{Field, Filter, FilterDefinition, Op, Term, Terms};
 use self::keep::Keep;
 use crate::model::refusal::Refusal;
+use crate::model::shape::Shape;
 
 pub const RECENT_TOOL: &str = "events_recent";
 pub const GET_TOOL: &str = "events_get";
@@ -84,6 +85,8 @@ pub struct EventType {
     pub(crate) layouts: Vec<Layout>,
     /// The other scopes that this type has had.
     pub(crate) earlier_scopes: Vec<String>,
+    /// What its filters and its schema read of a payload.
+    pub(crate) shape: Shape,
     pub(crate) keep: Option<Keep>,
     pub(crate) payload: Option<Arc<Validator>>,
     pub(crate) input: Arc<Validator>,
@@ -142,6 +145,8 @@ impl EventType {
         let mut layout: Layout = filters.iter().map(|filter| filter.field.pointer.clone()).collect();
         layout.sort();
         layout.dedup();
+        let mut shape = layout.iter().fold(Shape::default(), |shape, pointer| shape.with_pointer(pointer));
+        definition.payload_schema.iter().for_each(|schema| shape.add_schema(schema));
         Ok(Self {
             name: definition.name.clone(),
             scope: definition.scope.clone(),
@@ -152,6 +157,7 @@ impl EventType {
             fields: layout.iter().cloned().map(Field::new).collect(),
             layouts: vec![layout],
             earlier_scopes: Vec::new(),
+            shape,
             keep,
             payload,
             input,

@@ -9,15 +9,15 @@ use std::borrow::Cow;
 use std::fmt::Write;
 
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 pub use self::id::EventId;
 pub use self::stored::{Envelope, Payload};
 pub use self::webhook::WebhookBody;
-use crate::model::catalog::{EventType, Field, Term};
+use crate::model::catalog::{EventType, Field, Term, Terms};
 use crate::model::cursor::{Cursor, Position};
 use crate::model::key::Key;
-use crate::model::limits::BODY_BYTES;
+use crate::model::limits::{BODY_BYTES, READ_VALUES};
+use crate::model::shape::Unread;
 use crate::model::time::Moment;
 use crate::model::{json, key};
 
@@ -40,7 +40,7 @@ pub struct Event {
 }
 
 /// The values of the fields that filters read, so that matching parses nothing.
-type Fields = Vec<(String, Option<Vec<Term>>)>;
+type Fields = Vec<(String, Option<Terms>)>;
 
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 enum Fit {
@@ -62,7 +62,9 @@ pub struct Submission<'a> {
 #[derive(Debug, thiserror::Error)]
 pub enum BadPayload {
     #[error("its data is not usable JSON: {0}")]
-    Json(#[from] serde_json::Error),
+    Json(serde_json::Error),
+    #[error("its type's filters and payload_schema would read more than {READ_VALUES} values of its data")]
+    TooManyValues,
     #[error("its data must be a JSON object")]
     NotAnObject,
     #[error("its data does not fit the type's payload_schema at {pointer:?}: {complaint}")]
@@ -72,7 +74,11 @@ pub enum BadPayload {
 impl Event {
     pub fn new(kind: &EventType, submission: Submission) -> Result<Self, BadPayload> {
         let Submission { workspace, id, timestamp, data } = submission;
-        let payload: Value = serde_json::from_str(data)?;
+        let mut room = READ_VALUES;
+        let payload = kind.shape.parse(data, &mut room).map_err(|unread| match unread {
+            Unread::Json(error) => BadPayload::Json(error),
+            Unread::TooMany => BadPayload::TooManyValues,
+        })?;
         if !payload.is_object() {
             return Err(BadPayload::NotAnObject);
         }
@@ -158,11 +164,11 @@ impl Event {
     }
 
     /// The payload's values at `field`, or `None` where it is missing or null.
-    pub fn values(&self, field: &Field) -> Option<Cow<'_, [Term]>> {
+    pub fn values(&self, field: &Field) -> Option<Cow<'_, Terms>> {
         match self.fields.iter().find(|(pointer, _)| *pointer == field.pointer) {
-            Some((_, terms)) => terms.as_deref().map(Cow::Borrowed),
+            Some((_, terms)) => terms.as_ref().map(Cow::Borrowed),
             // The filter is younger than the event.
-            None => field.values(&serde_json::from_str(&self.data).ok()?).map(Cow::Owned),
+            None => field.values_in(&self.data).map(Cow::Owned),
         }
     }
 
@@ -171,7 +177,7 @@ impl Event {
         let type_key = key::of_type(&self.workspace, &self.name);
         let layout_key = key::of_layout(type_key, self.fields.iter().map(|(pointer, _)| pointer.as_str()));
         let value_keys = self.fields.iter().flat_map(move |(pointer, terms)| {
-            terms.iter().flatten().map(move |term| key::of_value(type_key, pointer, term))
+            terms.as_deref().unwrap_or_default().iter().map(move |term| key::of_value(type_key, pointer, term))
         });
         [type_key, if self.is_damaged() { key::DAMAGED } else { layout_key }].into_iter().chain(value_keys)
     }
@@ -181,11 +187,19 @@ impl Event {
         self.has_source_id.then(|| key::of_id(key::of_type(&self.workspace, &self.name), self.id.as_str()))
     }
 
+    /// How many values its filters have read.
+    pub fn filter_values(&self) -> usize {
+        self.terms().map(<[Term]>::len).sum()
+    }
+
+    fn terms(&self) -> impl Iterator<Item = &[Term]> {
+        self.fields.iter().filter_map(|(_, terms)| terms.as_deref())
+    }
+
     /// About how much memory the event holds.
     pub fn weight(&self) -> usize {
         let cut = if let Fit::Cut(data) = &self.fit { data.len() } else { 0 };
-        let terms: usize =
-            self.fields.iter().flat_map(|(_, terms)| terms.iter().flatten()).map(|term| term.len() + 24).sum();
+        let terms: usize = self.terms().flatten().map(|term| term.len() + 24).sum();
         448 + self.data.len() + self.kept.as_ref().map_or(0, String::len) + cut + terms
     }
 }
