@@ -11,13 +11,15 @@ use crate::model::key;
 use crate::model::progress::Waiting;
 use crate::model::selector::Selector;
 use crate::model::time::Moment;
-use crate::store::{Bounds, EventLog, Order, StoreResult};
+use crate::store::{Bounds, EventLog, Order, StoreError, StoreResult};
 
 /// The most events that one page reads, and about how many bytes of them.
 const PAGE_READS: usize = 2_000;
 const PAGE_BYTES: usize = 4 * 1024 * 1024;
-/// The pages that one count may read: 50,000 small events.
-const COUNTED_PAGES: usize = 25;
+/// The pages that one count or search may read: 50,000 small events.
+pub const SEARCHED_PAGES: usize = 25;
+/// How many events that share the key of an id are looked at.
+const COLLISIONS: usize = 8;
 
 #[derive(Clone)]
 pub struct Reader {
@@ -44,6 +46,23 @@ pub struct Page {
     pub damaged: Vec<Position>,
     /// Every match from the beginning of the range up to and including this position is in the page.
     pub through: Position,
+}
+
+impl Page {
+    /// Drops what lies before `through`, and moves that up to the last event for which there is room.
+    fn keep_newest(&mut self, limit: usize) {
+        self.events.sort_by_key(|event| std::cmp::Reverse(event.position));
+        let mut bytes = 0;
+        for (count, event) in (1..).zip(&self.events) {
+            bytes += event.data.len();
+            if count >= limit || bytes >= PAGE_BYTES {
+                self.through = self.through.max(event.position);
+                break;
+            }
+        }
+        self.events.retain(|event| event.position >= self.through);
+        self.damaged.retain(|position| *position >= self.through);
+    }
 }
 
 impl Reader {
@@ -132,8 +151,8 @@ impl Reader {
     ) -> StoreResult<Count> {
         let mut after = waiting.uncounted_after(known);
         let mut count = if known.is_exact { known.value } else { 0 };
-        for _ in 0..COUNTED_PAGES {
-            if after >= through || (!known.is_exact && known.value >= (COUNTED_PAGES * PAGE_READS) as u64) {
+        for _ in 0..SEARCHED_PAGES {
+            if after >= through || (!known.is_exact && known.value >= (SEARCHED_PAGES * PAGE_READS) as u64) {
                 break;
             }
             let page = self.page(selector, after + 1..=through, Order::OldestFirst, PAGE_READS, PAGE_BYTES).await?;
@@ -145,10 +164,32 @@ impl Reader {
         Ok(Count { value: count.max(known.value), is_exact: after >= through })
     }
 
-    /// Up to `limit` of the latest matching events, newest first.
-    pub async fn latest(&self, selector: &Selector, limit: usize) -> StoreResult<Vec<Arc<Event>>> {
-        let Bounds { trimmed, head } = self.log.bounds().await?;
-        Ok(self.page(selector, trimmed + 1..=head, Order::NewestFirst, limit, PAGE_BYTES).await?.events)
+    /// Up to `limit` of the latest events in `range` that match any selector, newest first, within the bytes of one page.
+    /// It reads `pages` in all, and at least one for each selector.
+    pub async fn latest(
+        &self,
+        selectors: &[Selector],
+        range: RangeInclusive<Position>,
+        limit: usize,
+        mut pages: usize,
+    ) -> StoreResult<Page> {
+        let mut found = Page { events: Vec::new(), damaged: Vec::new(), through: *range.start() };
+        for selector in selectors {
+            let mut last = *range.end();
+            while found.through <= last {
+                let page = self.page(selector, found.through..=last, Order::NewestFirst, limit, PAGE_BYTES).await?;
+                last = page.through - 1;
+                pages = pages.saturating_sub(1);
+                found.events.extend(page.events);
+                found.damaged.extend(page.damaged);
+                if pages == 0 {
+                    found.through = page.through;
+                }
+                found.keep_newest(limit);
+                tokio::task::yield_now().await;
+            }
+        }
+        Ok(found)
     }
 
     pub async fn start(&self, selector: &Selector, resume: Resume) -> StoreResult<Start> {
@@ -171,33 +212,61 @@ impl Reader {
     }
 
     /// The position of the last event within `bounds` that was accepted before `time`, or their beginning.
+    /// An event that a wrong clock has stamped too late counts as no younger than those after it.
     pub async fn last_before(&self, time: Moment, bounds: Bounds) -> StoreResult<Position> {
-        let Bounds { trimmed: mut low, head: mut high } = bounds;
-        // Mostly the very first event is young enough, so that one is tried before halving.
-        let mut probe = low + 1;
+        let is_old = async |position| {
+            Ok::<_, StoreError>(self.log.get(position).await?.is_none_or(|event| event.accepted_at < time))
+        };
+        let Bounds { trimmed, head } = bounds;
+        let (mut low, mut high) = (trimmed, head);
+        // Growing steps look past such events, and mostly meet the same ones as the last time, which are in memory.
+        let steps = std::iter::successors(Some(1), |step| Some(step * 4)).map(|step| trimmed + step);
+        for probe in steps.take_while(|probe| *probe < head).chain((trimmed < head).then_some(head)) {
+            (low, high) = if is_old(probe).await? { (probe, head) } else { (low, high.min(probe - 1)) };
+        }
         while low < high {
-            if self.log.get(probe).await?.is_none_or(|event| event.accepted_at < time) {
-                low = probe;
-            } else {
-                high = probe - 1;
-            }
-            probe = (low + high).div_ceil(2);
+            let probe = (low + high).div_ceil(2);
+            (low, high) = if is_old(probe).await? { (probe, high) } else { (low, probe - 1) };
         }
         Ok(low)
     }
 
-    /// The events with this id: in one workspace and type, or with `None` up to `limit` of them anywhere.
-    pub async fn find(&self, id: &EventId, scope: Option<(&str, &str)>, limit: usize) -> StoreResult<Vec<Arc<Event>>> {
-        let exact = scope.map(|(workspace, name)| key::of_id(key::of_type(workspace, name), id.as_str()));
-        let mut positions =
-            self.log.search_ids(exact.map_or(key::of_id_anywhere(id.as_str()), |key| key..=key), limit.max(8)).await?;
-        positions.extend(id.place().map(|place| place.position).filter(|position| !positions.contains(position)));
-        let mut events = Vec::new();
-        for position in positions {
-            let is_it = |event: &Arc<Event>| {
-                event.id == *id && scope.is_none_or(|scope| scope == (&*event.workspace, &*event.name))
+    /// The events with this id in one workspace that have one of these types.
+    pub async fn find(&self, id: &EventId, workspace: &str, names: &[&str]) -> StoreResult<Vec<Arc<Event>>> {
+        let mut positions = Vec::new();
+        for name in names {
+            let key = key::of_id(key::of_type(workspace, name), id.as_str());
+            positions.extend(self.log.search_ids(key..=key, COLLISIONS).await?);
+        }
+        self.load_with_id(id, positions, |event| event.workspace == workspace && names.contains(&&*event.name)).await
+    }
+
+    /// The events with this id in any workspace. `None` if there are more than `most`.
+    pub async fn find_anywhere(&self, id: &EventId, most: usize) -> StoreResult<Option<Vec<Arc<Event>>>> {
+        match self.log.search_ids(key::of_id_anywhere(id.as_str()), most + 1).await? {
+            positions if positions.len() > most => Ok(None),
+            positions => self.load_with_id(id, positions, |_| true).await.map(Some),
+        }
+    }
+
+    /// An event that was sent again because it was damaged stands for the damaged one.
+    async fn load_with_id(
+        &self,
+        id: &EventId,
+        mut positions: Vec<Position>,
+        is_wanted: impl Fn(&Event) -> bool,
+    ) -> StoreResult<Vec<Arc<Event>>> {
+        positions.extend(id.place().map(|place| place.position));
+        positions.sort_unstable();
+        positions.dedup();
+        let mut events = Vec::<Arc<Event>>::new();
+        for position in positions.into_iter().rev() {
+            let is_new = |event: &Event| {
+                events.iter().all(|newer| (&newer.workspace, &newer.name) != (&event.workspace, &event.name))
             };
-            events.extend(self.log.get(position).await?.filter(is_it));
+            let event =
+                self.log.get(position).await?.filter(|event| event.id == *id && is_wanted(event) && is_new(event));
+            events.extend(event);
         }
         Ok(events)
     }

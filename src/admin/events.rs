@@ -23,8 +23,11 @@ use crate::config::{ANY_WORKSPACE, check_tenant};
 use crate::context::App;
 use crate::web::problem::Problem;
 
-/// How many events one page looks at where no index narrows them.
-const SCANNED: u64 = 3000;
+/// How many events one page looks at where no index narrows them, and how many bytes of them.
+const SCANNED: usize = 50_000;
+const SCANNED_BYTES: usize = 256 * 1024 * 1024;
+/// How many events with one id are listed.
+const NAMESAKES: usize = 200;
 /// How many of an event's deliveries a trace lists.
 const DELIVERIES: usize = 1000;
 
@@ -88,6 +91,9 @@ pub struct Trace {
     /// At most 1,000, those in trouble first.
     pub deliveries: Vec<Delivery>,
     pub delivery_count: usize,
+    /// False if `deliveries` may lack some, and `delivery_count` is then a lower bound.
+    #[serde(rename = "deliveries_complete")]
+    pub is_complete: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub explanation: Option<Explanation>,
 }
@@ -150,6 +156,10 @@ impl EventFilter {
     fn name(&self) -> Option<&str> {
         self.name.as_deref().filter(|name| !name.is_empty())
     }
+
+    async fn names(&self, app: &App) -> Result<Vec<String>, Problem> {
+        Ok(if let Some(name) = self.name() { vec![name.into()] } else { app.router.every_type().await? })
+    }
 }
 
 pub async fn list(
@@ -164,25 +174,23 @@ pub async fn list(
         ..=paging.cursor::<Position>()?.map_or(bounds.head, |last| last.saturating_sub(1).min(bounds.head));
     let positions: Vec<_> = match workspace {
         Some(workspace) => {
-            let catalog = app.router.catalog();
-            let names = filter
-                .name()
-                .map_or_else(|| catalog.types().iter().map(|kind| kind.name.as_str()).collect(), |name| vec![name]);
+            let names = filter.names(app).await?;
             let keys: Vec<_> = names.iter().map(|name| rookery_actors::model::key::of_type(workspace, name)).collect();
             log.search(&keys, range, Order::NewestFirst, paging.limit() + 1).await?
         }
-        None => range.rev().take(SCANNED as usize + 1).collect(),
+        None => range.rev().take(SCANNED + 1).collect(),
     };
-    let mut data = Vec::new();
+    let (mut data, mut bytes) = (Vec::new(), 0);
     for (read, position) in (0..).zip(positions) {
-        if data.len() == paging.limit() || read == SCANNED {
+        if data.len() == paging.limit() || read == SCANNED || bytes >= SCANNED_BYTES {
             return Ok(Page { data, next_cursor: Some((position + 1).to_string()) });
         }
         let is_wanted = |event: &Arc<Event>| {
             workspace.is_none_or(|workspace| workspace == event.workspace)
                 && filter.name().is_none_or(|name| name == event.name)
         };
-        data.extend(log.get(position).await?.filter(is_wanted).as_deref().map(EventView::from));
+        let event = log.get(position).await?.inspect(|event| bytes += event.data.len());
+        data.extend(event.filter(is_wanted).as_deref().map(EventView::from));
     }
     Ok(Page { data, next_cursor: None })
 }
@@ -194,19 +202,14 @@ pub async fn candidates(
     id: &str,
     filter: &EventFilter,
 ) -> Result<Vec<Arc<Event>>, Problem> {
-    let (reader, id, catalog) = (app.router.reader(), EventId::given(id), app.router.catalog());
-    let mut events = Vec::new();
-    match (operator.narrow(filter.workspace.as_deref())?, filter.name()) {
-        (Some(workspace), Some(name)) => events = reader.find(&id, Some((workspace, name)), 1).await?,
-        (Some(workspace), None) => {
-            for kind in catalog.types() {
-                events.extend(reader.find(&id, Some((workspace, &kind.name)), 1).await?);
-            }
-        }
-        (None, name) => events.extend(
-            reader.find(&id, None, 200).await?.into_iter().filter(|event| name.is_none_or(|name| name == event.name)),
-        ),
+    let (reader, id) = (app.router.reader(), EventId::given(id));
+    if let Some(workspace) = operator.narrow(filter.workspace.as_deref())? {
+        let names = filter.names(app).await?;
+        return Ok(reader.find(&id, workspace, &names.iter().map(String::as_str).collect::<Vec<_>>()).await?);
     }
+    let too_many = || Problem::unprocessable(format!("More than {NAMESAKES} events have this id; give `workspace`."));
+    let mut events = reader.find_anywhere(&id, NAMESAKES).await?.ok_or_else(too_many)?;
+    events.retain(|event| filter.name().is_none_or(|name| name == event.name));
     Ok(events)
 }
 
@@ -267,7 +270,14 @@ pub async fn trace(
         None => None,
     };
     let data = RawValue::from_string(event.data.clone()).map_err(rookery_actors::store::StoreError::failed)?;
-    Ok(Trace { event: event.into(), data, deliveries, delivery_count: history.len(), explanation })
+    Ok(Trace {
+        event: event.into(),
+        data,
+        deliveries,
+        delivery_count: history.len(),
+        is_complete: history.len() < DELIVERIES,
+        explanation,
+    })
 }
 
 pub async fn delivery(app: &App, id: SubscriptionId, event: &Event, entries: &[Entry]) -> Result<Delivery, Problem> {

@@ -67,7 +67,9 @@ pub async fn check_typed_key<T>(
         && let Err(wait) = app.router.state().take_token(&format!("keys:{caller}"), WRONG_KEYS_PER_MINUTE, now).await?
     {
         let mut blocked = blocked.lock();
-        blocked.retain(|_, until| now < *until);
+        if blocked.len() == blocked.capacity() {
+            blocked.retain(|_, until| now < *until);
+        }
         blocked.insert(caller, now + wait);
         return Err(too_many("wrong keys"));
     }

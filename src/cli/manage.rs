@@ -209,10 +209,11 @@ impl Admin {
             [&[("workspace", &listing.workspace), ("limit", &listing.limit), ("cursor", &listing.cursor)], more]
                 .concat();
         let describe = |page: &Value, _: &str| {
+            let none = if page["next_cursor"].is_null() { "There are none." } else { "None so far." };
             let rows = page["data"]
                 .as_array()
                 .filter(|rows| !rows.is_empty())
-                .map_or("There are none.".into(), |rows| table(rows, columns));
+                .map_or(none.into(), |rows| table(rows, columns));
             page["next_cursor"]
                 .as_str()
                 .map_or(rows.clone(), |cursor| format!("{rows}\nFor more, add --cursor {cursor}"))

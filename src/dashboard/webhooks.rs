@@ -1,7 +1,8 @@
 //! The Webhooks list, and one subscription's page with its actions.
 
 use askama::Template;
-use rookery_actors::store::{Bounds, Order};
+use rookery_actors::reader::SEARCHED_PAGES;
+use rookery_actors::store::Bounds;
 
 use super::logos::initials;
 use super::{Outcome, ROWS, Visit, done, show as render};
@@ -95,6 +96,7 @@ struct One<'a> {
     v: &'a Visit<'a>,
     actor: ActorView,
     deliveries: Vec<(EventView, Delivery)>,
+    is_cut_short: bool,
 }
 
 pub(super) async fn show(v: &Visit<'_>, id: &str) -> Outcome {
@@ -116,21 +118,20 @@ pub(super) async fn show(v: &Visit<'_>, id: &str) -> Outcome {
         }
         actor => actor?,
     };
-    let mut deliveries = Vec::new();
+    let (mut deliveries, mut is_cut_short) = (Vec::new(), false);
     if let Ok((record, selector)) = actions::active(app, &v.operator, id).await {
         app.router.commands.gather_history().await;
         let Bounds { trimmed, head } = reader.log.bounds().await?;
-        for event in reader
-            .page(&selector, record.start.max(trimmed) + 1..=head, Order::NewestFirst, RECENT_EVENTS, usize::MAX)
-            .await?
-            .events
-        {
+        let first = record.start.max(trimmed) + 1;
+        let page = reader.latest(&[selector], first..=head, RECENT_EVENTS, SEARCHED_PAGES).await?;
+        is_cut_short = page.events.len() < RECENT_EVENTS && page.through > first;
+        for event in page.events {
             let mut entries = reader.log.history(event.position..=event.position, false).await?.0;
             entries.retain(|entry| entry.subscription == record.id);
             deliveries.push((event.as_ref().into(), events::delivery(app, record.id, &event, &entries).await?));
         }
     }
-    render(&One { v, actor, deliveries })
+    render(&One { v, actor, deliveries, is_cut_short })
 }
 
 pub(super) async fn act(v: &Visit<'_>, id: &str, action: &str) -> Outcome {

@@ -8,6 +8,7 @@ use rookery_actors::model::login::Login;
 use rookery_actors::model::refusal::Refusal;
 use serde_json::{Value, json};
 
+use super::messages::{Message, too_many_values};
 use super::rpc::{Call, Fault};
 use super::upstream::{Link, SESSION_HEADER};
 use super::{WorkerSite, events, handshake, json_response, sse, suggest, tools};
@@ -58,10 +59,18 @@ impl<'a> Exchange<'a> {
         })
     }
 
-    /// `text` is the message as the client wrote it.
-    pub async fn respond(&self, message: Value, text: &str, is_batched: bool) -> HttpResponse {
+    /// Refuses a call without running it. A notification has no answer, and takes its course.
+    pub async fn decline(&self, message: Message, body: &str, reason: String) -> HttpResponse {
+        match message.value.get("method").and(message.value.get("id")) {
+            Some(id) => json_response(StatusCode::OK, Fault::malformed(-32600, reason).message(id)),
+            None => self.respond(message, body, true).await,
+        }
+    }
+
+    pub async fn respond(&self, message: Message, body: &str, is_batched: bool) -> HttpResponse {
         let fail = |id: &Value, fault: Fault| json_response(fault.status, fault.message(id));
-        let call = match Call::new(message, self.request, self.app.config.mcp.dialect) {
+        let (text, is_abridged) = (&body[message.span], message.is_abridged);
+        let call = match Call::new(message.value, self.request, self.app.config.mcp.dialect) {
             Ok(call) => call,
             Err((id, fault)) => return fail(&id, fault),
         };
@@ -71,7 +80,21 @@ impl<'a> Exchange<'a> {
             }
             return HttpResponse::Accepted().finish();
         }
-        self.answer(&call, text, is_batched).await.unwrap_or_else(|fault| fail(&call.id, fault))
+        let answer = match is_abridged {
+            false => self.answer(&call, text, is_batched).await,
+            true if self.is_only_passed(&call).await => self.pass(&call, text, is_batched).await,
+            true => Err(Fault::new(StatusCode::OK, -32602, too_many_values())),
+        };
+        answer.unwrap_or_else(|fault| fail(&call.id, fault))
+    }
+
+    /// Whether `answer` would hand it to the upstream unread.
+    async fn is_only_passed(&self, call: &Call) -> bool {
+        let is_shared =
+            matches!(&*call.method, "initialize" | "server/discover" | "ping" | "tools/list" | "subscriptions/listen");
+        let is_own = call.method.starts_with("events/")
+            || (call.method == "tools/call" && self.reader.is_some() && self.is_own_tool(call).await);
+        self.link.is_some() && !is_shared && !is_own
     }
 
     async fn answer(&self, call: &Call, text: &str, is_batched: bool) -> Result<HttpResponse, Fault> {
@@ -82,7 +105,9 @@ impl<'a> Exchange<'a> {
             ("ping", _, false) => Ok("{}".into()),
             ("initialize" | "ping", _, true) => return Err(call.unknown_method()),
             ("tools/list", Some(login), _) => Ok(self.list_tools(login, call, text).await?),
-            ("tools/call", Some(login), _) if self.is_own_tool(call).await => tools::call(app, login, call).await,
+            ("tools/call", Some(login), _) if self.is_own_tool(call).await => {
+                tools::call(app, login, call, is_batched).await
+            }
             ("events/list", Some(login), _) => events::list(app, login, call).map(|result| result.to_string()),
             ("events/subscribe", Some(login), _) => {
                 events::subscribe(app, login, call).await.map(|result| result.to_string())

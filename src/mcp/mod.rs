@@ -3,6 +3,7 @@
 mod dispatch;
 mod events;
 mod handshake;
+mod messages;
 mod params;
 mod rpc;
 mod sse;
@@ -21,17 +22,19 @@ use rookery_actors::model::json;
 use serde_json::Value;
 
 use self::dispatch::Exchange;
+use self::messages::{Message, Messages};
 use self::rpc::Fault;
 use self::upstream::Upstream;
 use crate::auth;
 use crate::config::Endpoint;
 use crate::context::App;
 use crate::web::problem::Problem;
-use crate::web::{JSON, bearer, body, header};
+use crate::web::{JSON, bearer, body, header, stall};
 
 /// The official SDKs' own limit.
 const REQUEST_BYTES: usize = 4 * 1024 * 1024;
-const BATCH_CALLS: usize = 100;
+/// Once the answers of a batch have reached this, its further calls are refused.
+const BATCH_ANSWER_BYTES: usize = 8 * 1024 * 1024;
 
 /// An endpoint, with what is known of its upstream.
 pub struct Site {
@@ -90,7 +93,7 @@ async fn endpoint(app: Data<App>, worker: Data<WorkerSite>, request: HttpRequest
         );
         headers.insert(header::VARY, HeaderValue::from_static("Origin"));
     }
-    response
+    stall::watch(&request, response, app.config.limits.idle_timeout)
 }
 
 /// A refusal of the HTTP request itself, in the form that MCP clients show.
@@ -136,35 +139,33 @@ async fn serve(
     }
 
     let bodies = if endpoint.login { &app.bodies } else { &app.open_bodies };
-    let parse = |bytes: &[u8]| body::text(bytes).map(|text| (serde_json::from_str::<Value>(&text), text.into_owned()));
+    let parse = |bytes: &[u8]| body::text(bytes).map(|text| (messages::parse(&text), text.into_owned()));
     let ((parsed, text), _) = bodies.parse(bodies.read(request, payload, REQUEST_BYTES).await?, parse).await?;
-    let malformed = |code, message: &str| {
-        Ok(json_response(StatusCode::BAD_REQUEST, Fault::malformed(code, message).message(&Value::Null)))
-    };
-    match parsed {
-        Err(error) => malformed(-32700, &format!("The body is not JSON: {error}.")),
-        Ok(Value::Array(messages)) => {
-            if header(request, "mcp-protocol-version").is_some_and(|version| version != "2025-03-26")
-                || !(1..=BATCH_CALLS).contains(&messages.len())
-            {
-                return malformed(
-                    -32600,
-                    &format!("Only 2025-03-26 has batches, of 1 to {BATCH_CALLS} calls; send each call by itself."),
-                );
-            }
-            let mut answers = Vec::new();
-            for (message, text) in messages.into_iter().zip(json::items(&text).unwrap_or_default()) {
-                let answer = actix_web::body::to_bytes(exchange.respond(message, text, true).await.into_body())
-                    .await
-                    .unwrap_or_default();
-                answers.extend(Some(String::from_utf8_lossy(&answer).into_owned()).filter(|answer| !answer.is_empty()));
-            }
-            Ok(if answers.is_empty() {
-                HttpResponse::Accepted().finish()
-            } else {
-                json_response(StatusCode::OK, format!("[{}]", answers.join(",")))
-            })
+    let malformed = |fault: Fault| json_response(fault.status, fault.message(&Value::Null));
+    let has_batches = header(request, "mcp-protocol-version").is_none_or(|version| version == "2025-03-26");
+    Ok(match parsed {
+        Err(fault) => malformed(fault),
+        Ok(Messages::One(message)) => exchange.respond(message, &text, false).await,
+        Ok(Messages::Batch(messages)) if has_batches => respond_to_batch(&exchange, messages, &text).await,
+        Ok(Messages::Batch(_)) => malformed(messages::no_batch()),
+    })
+}
+
+async fn respond_to_batch(exchange: &Exchange<'_>, messages: Vec<Message>, body: &str) -> HttpResponse {
+    let mut answers = String::from("[");
+    for message in messages {
+        let response = if answers.len() < BATCH_ANSWER_BYTES {
+            exchange.respond(message, body, true).await
+        } else {
+            let reason =
+                format!("The batch's answers have reached {BATCH_ANSWER_BYTES} bytes; send this call by itself.");
+            exchange.decline(message, body, reason).await
+        };
+        let answer = actix_web::body::to_bytes(response.into_body()).await.unwrap_or_default();
+        if !answer.is_empty() {
+            json::push(&mut answers, None, &String::from_utf8_lossy(&answer));
         }
-        Ok(message) => Ok(exchange.respond(message, &text, false).await),
+        tokio::task::yield_now().await;
     }
+    if answers == "[" { HttpResponse::Accepted().finish() } else { json_response(StatusCode::OK, answers + "]") }
 }

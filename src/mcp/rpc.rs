@@ -16,6 +16,9 @@ pub const STATELESS: &str = "2026-07-28";
 /// Newest first.
 pub const VERSIONS: [&str; 4] = [STATELESS, "2025-11-25", "2025-06-18", "2025-03-26"];
 
+/// A stream repeats its id in every message.
+const ID_BYTES: usize = 1024;
+
 pub const VERSION_KEY: &str = "io.modelcontextprotocol/protocolVersion";
 pub const CAPABILITIES_KEY: &str = "io.modelcontextprotocol/clientCapabilities";
 pub const CLIENT_KEY: &str = "io.modelcontextprotocol/clientInfo";
@@ -69,6 +72,9 @@ impl Call {
         let id = match message.get("id") {
             Some(id) if !is_response && !id.is_string() && !id.is_number() => {
                 return invalid(Value::Null, "`id` must be a string or a number.");
+            }
+            Some(Value::String(id)) if !is_response && id.len() > ID_BYTES => {
+                return invalid(Value::Null, &format!("`id` is longer than {ID_BYTES} bytes."));
             }
             id => id.filter(|_| !is_response).cloned().unwrap_or_default(),
         };

@@ -22,6 +22,7 @@ use super::rpc::Call;
 use super::upstream::Link;
 use crate::context::App;
 use crate::web::frames::{frame, one_line};
+use crate::web::stall::CutOff;
 
 /// The Events specification recommends this; proxies close idle connections from a minute on.
 pub const HEARTBEAT: Duration = Duration::from_secs(30);
@@ -67,6 +68,12 @@ impl Framer {
         let comma = if out.ends_with('{') { "" } else { "," };
         out.extend([comma, &self.meta, "}}\n\n"]);
     }
+}
+
+/// For a client that has stopped reading, and so would never get to its stream's end.
+pub fn cut_off(mut response: HttpResponse, at: impl Future<Output = ()> + 'static) -> HttpResponse {
+    response.extensions_mut().insert(CutOff(Box::pin(at)));
+    response
 }
 
 struct Push {
@@ -124,17 +131,19 @@ pub async fn stream(app: &App, login: &Login, call: &Call) -> Result<HttpRespons
         params::resume(params)?,
     );
     let slot = app.router.streams.reserve(login, Some(&kind.name), canonical(arguments)).await?;
+    let revoked = slot.revoked();
     let push = Push {
         stream: app.router.streams.start(slot, selector, resume, heartbeat).await?,
         framer: Framer::new(call),
         dialect: call.dialect,
         heartbeat,
     };
-    Ok(response(stream::unfold(Some(Box::new(push)), async |push| {
+    let frames = stream::unfold(Some(Box::new(push)), async |push| {
         let mut push = push?;
         let (frames, goes_on) = push.next().await;
         Some((frames, goes_on.then_some(push)))
-    })))
+    });
+    Ok(cut_off(response(frames), revoked))
 }
 
 /// Tells of catalog changes, together with whatever the upstream has to tell.
@@ -161,6 +170,7 @@ pub async fn listen(
     let first = framer.notification("notifications/subscriptions/acknowledged", &json!({ "notifications": flags }));
     let on_change: String = agreed.iter().map(|(_, method)| framer.notification(method, &json!({}))).collect();
 
+    let revoked = slot.revoked();
     let state = (slot, app.router.catalog_changes(), app.router.closing().clone(), on_change, framer.last, theirs);
     let rest = stream::unfold(Some(state), async |state| {
         let (slot, mut changes, closing, on_change, last, mut theirs) = state?;
@@ -177,5 +187,5 @@ pub async fn listen(
         };
         Some((frames, Some((slot, changes, closing, on_change, last, theirs))))
     });
-    Ok(response(stream::iter([first]).chain(rest)))
+    Ok(cut_off(response(stream::iter([first]).chain(rest)), revoked))
 }

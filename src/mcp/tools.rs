@@ -4,9 +4,12 @@ use std::sync::Arc;
 
 use rookery_actors::model::catalog::{Catalog, EventType, FetchTool, GET_TOOL, OWN_TOOLS, RECENT_TOOL};
 use rookery_actors::model::event::{Event, EventId};
+use rookery_actors::model::json;
 use rookery_actors::model::json::{excerpt, quote};
 use rookery_actors::model::login::Login;
 use rookery_actors::model::refusal::Refusal;
+use rookery_actors::reader::SEARCHED_PAGES;
+use rookery_actors::store::Bounds;
 use serde_json::{Value, json};
 
 use super::params;
@@ -40,6 +43,7 @@ pub fn list(app: &App, login: &Login) -> Vec<Value> {
         "name": name,
         "arguments": { "type": "object", "description": "Filters, as in a subscription to that type." },
         "limit": { "type": "integer", "minimum": 1, "maximum": MOST_RECENT_EVENTS, "default": RECENT_EVENTS },
+        "cursor": { "type": "string", "description": "The `nextCursor` of an answer that was cut short, to go on from there." },
     });
     let get = json!({ "eventId": { "type": "string" }, "name": name });
     let mut tools = vec![
@@ -82,13 +86,14 @@ pub fn is_own(catalog: &Catalog, name: &str) -> bool {
 }
 
 /// A refusal of the arguments is a tool error, which the model gets to see and can act on.
-pub async fn call(app: &App, login: &Login, call: &Call) -> Result<String, Refusal> {
+pub async fn call(app: &App, login: &Login, call: &Call, is_batched: bool) -> Result<String, Refusal> {
+    let pages = if is_batched { 1 } else { SEARCHED_PAGES };
     let (name, input, catalog) =
         (params::string(&call.params, "name")?, params::arguments(&call.params), app.router.catalog());
     let found = match (name, fetch_tools(&catalog).find(|(_, tool)| tool.name == name)) {
-        (RECENT_TOOL, _) => recent(app, login, input).await,
+        (RECENT_TOOL, _) => recent(app, login, input, pages).await,
         (GET_TOOL, _) => get(app, login, input).await,
-        (_, Some((kind, tool))) => fetch(app, login, kind, tool, &input[&tool.argument]).await,
+        (_, Some((kind, tool))) => fetch(app, login, kind, tool, &input[&tool.argument], pages).await,
         (_, None) => {
             return Err(Refusal::Invalid(format!(
                 "There is no tool {}; tools/list shows the ones on offer.",
@@ -113,7 +118,7 @@ fn object(event: &Event, data: &str) -> String {
     text + "}"
 }
 
-async fn recent(app: &App, login: &Login, input: &Value) -> Result<String, Refusal> {
+async fn recent(app: &App, login: &Login, input: &Value, pages: usize) -> Result<String, Refusal> {
     let (limit, arguments) =
         (params::count(input, "limit", RECENT_EVENTS, MOST_RECENT_EVENTS)?, params::arguments(input));
     let selectors = if input["name"].is_null() {
@@ -125,16 +130,24 @@ async fn recent(app: &App, login: &Login, input: &Value) -> Result<String, Refus
     } else {
         vec![login.select(&params::event_type(app, input)?, arguments)]
     };
-    let mut events = Vec::new();
-    for selector in selectors {
-        events.extend(app.router.reader().latest(&selector?, limit).await?);
-        events.sort_by_key(|event| std::cmp::Reverse(event.position));
-        events.truncate(limit);
+    let (selectors, reader) = (selectors.into_iter().collect::<Result<Vec<_>, _>>()?, app.router.reader());
+    let Bounds { trimmed, head } = reader.log.bounds().await?;
+    let last = params::resume(input)?.cursor.map_or(head, |cursor| cursor.position.min(head));
+    let page = reader.latest(&selectors, trimmed + 1..=last, limit, pages).await?;
+
+    let mut answer = String::from(r#"{"events":["#);
+    page.events.iter().for_each(|event| json::push(&mut answer, None, &object(event, event.agent_data())));
+    answer.push(']');
+    if page.events.len() < limit && page.through > trimmed + 1 {
+        let cursor = reader.log.epochs().cursor(page.through - 1);
+        let note = "This answer was cut short, and older events may match. Call again with nextCursor as `cursor`.";
+        json::push(&mut answer, Some("nextCursor"), &quote(&cursor.to_string()));
+        json::push(&mut answer, Some("note"), &quote(note));
     }
-    Ok(format!(
-        r#"{{"events":[{}]}}"#,
-        events.iter().map(|event| object(event, event.agent_data())).collect::<Vec<_>>().join(",")
-    ))
+    if !page.damaged.is_empty() {
+        json::push(&mut answer, Some("damaged"), &page.damaged.len().to_string());
+    }
+    Ok(answer + "}")
 }
 
 async fn get(app: &App, login: &Login, input: &Value) -> Result<String, Refusal> {
@@ -144,18 +157,9 @@ async fn get(app: &App, login: &Login, input: &Value) -> Result<String, Refusal>
     } else {
         vec![login.view(&params::event_type(app, input)?)?]
     };
-    let mut events = Vec::new();
-    for view in views {
-        events.extend(
-            app.router
-                .reader()
-                .find(&id, Some((&login.workspace, &view.kind.name)), 1)
-                .await?
-                .into_iter()
-                .filter(|event| view.covers(event))
-                .take(1),
-        );
-    }
+    let names: Vec<_> = views.iter().map(|view| view.kind.name.as_str()).collect();
+    let mut events = app.router.reader().find(&id, &login.workspace, &names).await?;
+    events.retain(|event| views.iter().any(|view| view.covers(event)));
     match &events[..] {
         [event] if event.is_damaged() => Err(Refusal::Invalid(format!("The stored copy of {id} is damaged."))),
         [event] => Ok(object(event, &event.data)),
@@ -173,15 +177,26 @@ async fn fetch(
     kind: &Arc<EventType>,
     tool: &FetchTool,
     argument: &Value,
+    pages: usize,
 ) -> Result<String, Refusal> {
     let selector = login.view(kind)?.fetching(argument).filter(|_| argument.is_string() || argument.is_number());
     let selector =
         selector.ok_or_else(|| Refusal::Invalid(format!("`{}` is required, as a string.", tool.argument)))?;
-    let latest = app.router.reader().latest(&selector, 1).await?;
-    latest
-        .first()
-        .map(|event| object(event, &event.data))
-        .ok_or_else(|| not_found(app, &format!("that {}", tool.argument)))
+    let Bounds { trimmed, head } = app.router.reader().log.bounds().await?;
+    let page = app.router.reader().latest(&[selector], trimmed + 1..=head, 1, pages).await?;
+    let other_way = format!("{GET_TOOL} finds an event by its eventId");
+    match page.events.first() {
+        // An earlier event must not pass for the latest.
+        _ if !page.damaged.is_empty() => {
+            Err(Refusal::Invalid(format!("The latest such event may be a damaged one; {other_way}.")))
+        }
+        Some(event) => Ok(object(event, &event.data)),
+        None if page.through > trimmed + 1 => Err(Refusal::Invalid(format!(
+            "Only the latest events were searched, and none has that {}; {other_way}.",
+            tool.argument
+        ))),
+        None => Err(not_found(app, &format!("that {}", tool.argument))),
+    }
 }
 
 fn not_found(app: &App, what: &str) -> Refusal {

@@ -2,6 +2,7 @@
 
 mod listener;
 mod reload;
+mod retention;
 mod routes;
 
 use std::net::TcpListener;
@@ -16,6 +17,7 @@ use rookery_actors::metrics::Metrics;
 use rookery_actors::model::settings::Settings;
 use rookery_actors::model::subscription::Partitions;
 use rookery_actors::router::{Parts, Router};
+use rookery_actors::store::Directory;
 use rookery_actors::supervisor::Supervisor;
 use sha2::{Digest, Sha256};
 use url::Url;
@@ -45,7 +47,7 @@ pub struct Running {
 }
 
 /// `admin_key` takes the place of the environment's and the file's.
-pub async fn start(config: Config, origin: Origin, admin_key: Option<String>) -> Result<Running> {
+pub async fn start(mut config: Config, origin: Origin, admin_key: Option<String>) -> Result<Running> {
     let descriptors = rlimit::increase_nofile_limit(1 << 20).unwrap_or(1024) as usize;
     let sockets = config.limits.callback_connections.unwrap_or(CALLBACK_CONNECTIONS.min(descriptors / 5));
     // As many connections to callbacks may be idle as in use.
@@ -61,6 +63,8 @@ pub async fn start(config: Config, origin: Origin, admin_key: Option<String>) ->
     let store = Store::open(&config.storage, &supervisor).await?;
     store.register(&mut metrics);
     let (log, state, sealer) = store.parts();
+    config.storage.retention =
+        retention::in_force(&Directory(state.clone()), &origin, config.storage.retention).await?;
     let listen = &config.server.listen;
     let listener = listener::bind(listen).with_context(|| {
         format!("cannot listen on {listen}; stop what uses that address, or set another server.listen")
@@ -99,7 +103,7 @@ pub async fn start(config: Config, origin: Origin, admin_key: Option<String>) ->
     let app = Data::new(App {
         origins: origins(&config, &public_url, &local_url, &listener)?,
         bodies: Bodies::new(&config.limits),
-        open_bodies: Bodies::new(&config.limits),
+        open_bodies: Bodies::open(&config.limits),
         admin_key_hash: Sha256::digest(admin_key).into(),
         sealer,
         config,

@@ -96,12 +96,10 @@ async fn searches_again(reader: &Reader) {
     }
     for position in [4, MANY] {
         let id = EventId::given(&format!("e{position}"));
-        for (scope, count) in [(None, 1), (Some(("w", NAME)), 1), (Some(("other", NAME)), 0)] {
-            assert_eq!(
-                reader.find(&id, scope, 5).await.unwrap().iter().filter(|event| event.position == position).count(),
-                count
-            );
-        }
+        assert_eq!(reader.find(&id, "w", &["other", NAME]).await.unwrap()[0].position, position);
+        assert!(reader.find(&id, "other", &[NAME]).await.unwrap().is_empty());
+        assert_eq!(reader.find_anywhere(&id, 1).await.unwrap().unwrap()[0].position, position);
+        assert!(reader.find_anywhere(&id, 0).await.unwrap().is_none());
         assert_eq!(reader.log.append(vec![event(id.as_str(), &json!({}))]).await.unwrap()[0].position, None);
     }
 }

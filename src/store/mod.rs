@@ -12,6 +12,7 @@ pub mod postgres;
 mod rate_limit;
 mod recent;
 mod record;
+mod stamp;
 mod upgrade;
 
 use std::sync::Arc;

@@ -13,6 +13,7 @@ use serde::de::DeserializeOwned;
 use tokio::sync::{OwnedSemaphorePermit, Semaphore};
 use tokio::time::{Instant, timeout_at};
 
+use super::budget::Budget;
 use super::header;
 use super::problem::Problem;
 use crate::config::Limits;
@@ -23,14 +24,18 @@ const BUDGET_BYTES: usize = 256 * 1024 * 1024;
 const BYTES_PER_SECOND: u32 = 16 * 1024;
 /// Larger bodies are parsed off the thread that serves other requests.
 const INLINE_BYTES: usize = 64 * 1024;
+/// JSON compresses to about a tenth. Without a limit, 25 KB from anybody would be inflated to 25 MB.
+const OPEN_INFLATION: usize = 100;
 /// For forms and the admin API.
 pub const SMALL_BYTES: usize = 64 * 1024;
 
 pub struct Bodies {
-    budget: Arc<Semaphore>,
-    /// Large bodies that are being parsed or stored. A parsed one takes many times its size.
+    budget: Budget,
+    /// Large bodies that are being parsed or stored. A parsed one takes several times its size.
     large: Arc<Semaphore>,
     timeout: Duration,
+    /// How many times its size a compressed body may have when decompressed.
+    inflation: usize,
 }
 
 pub struct Body {
@@ -44,13 +49,24 @@ fn over(limit: usize) -> Problem {
     Problem::too_large(format!("The body is larger than the limit of {limit} bytes; send less in each request."))
 }
 
+fn busy() -> Problem {
+    let detail = "The router holds as many request bodies as it can; send it again after Retry-After.";
+    Problem::new(StatusCode::TOO_MANY_REQUESTS, detail)
+}
+
 impl Bodies {
+    /// For routes that need no key.
+    pub fn open(limits: &Limits) -> Self {
+        Self { inflation: OPEN_INFLATION, ..Self::new(limits) }
+    }
+
     pub fn new(limits: &Limits) -> Self {
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
         Self {
-            budget: Semaphore::new(BUDGET_BYTES.max(2 * limits.ingest_bytes)).into(),
+            budget: Budget::new(BUDGET_BYTES.max(2 * limits.ingest_bytes), limits.body_timeout),
             large: Semaphore::new(cores + 1).into(),
             timeout: limits.body_timeout,
+            inflation: usize::MAX,
         }
     }
 
@@ -65,24 +81,26 @@ impl Bodies {
                 ));
             }
         };
-        if header(request, "content-length")
-            .and_then(|length| length.parse::<u64>().ok())
-            .is_some_and(|length| length > limit as u64)
-        {
+        let declared = header(request, "content-length").and_then(|length| length.parse::<usize>().ok()).unwrap_or(0);
+        if declared > limit {
             return Err(over(limit));
         }
         let (mut first, mut joined, mut share) = (None::<Bytes>, BytesMut::new(), None::<OwnedSemaphorePermit>);
-        let (mut length, mut began) = (0, None);
+        let (mut length, mut upload) = (0, None);
         loop {
             let chunk = match payload.next().now_or_never() {
                 Some(chunk) => chunk,
                 None => {
-                    let earned =
-                        *began.get_or_insert_with(Instant::now) + Duration::from_secs(length as u64) / BYTES_PER_SECOND;
+                    let upload = upload.get_or_insert_with(|| self.budget.begin_upload());
+                    let earned = upload.began() + Duration::from_secs(length as u64) / BYTES_PER_SECOND;
                     let slow = |_| {
                         Problem::new(StatusCode::REQUEST_TIMEOUT, "The body came too slowly; see limits.body_timeout.")
                     };
-                    timeout_at(earned.min(Instant::now()) + self.timeout, payload.next()).await.map_err(slow)?
+                    tokio::select! {
+                        biased;
+                        () = upload.displaced(length) => return Err(busy()),
+                        chunk = timeout_at(earned.min(Instant::now()) + self.timeout, payload.next()) => chunk.map_err(slow)?,
+                    }
                 }
             };
             let Some(chunk) = chunk else { break };
@@ -91,13 +109,7 @@ impl Bodies {
             if length > limit {
                 return Err(over(limit));
             }
-            let busy = |_| {
-                Problem::new(
-                    StatusCode::TOO_MANY_REQUESTS,
-                    "The router holds as many request bodies as it can; send it again after Retry-After.",
-                )
-            };
-            let permit = self.budget.clone().try_acquire_many_owned(chunk.len() as u32).map_err(busy)?;
+            let permit = self.budget.take(chunk.len(), declared.max(length), upload.as_ref()).await.ok_or_else(busy)?;
             match &mut share {
                 None => (share, first) = (Some(permit), Some(chunk)),
                 Some(share) => {
@@ -106,6 +118,7 @@ impl Bodies {
                 }
             }
         }
+        let limit = limit.min(length.saturating_mul(self.inflation).max(SMALL_BYTES));
         Ok(Body { bytes: first.unwrap_or_else(|| joined.freeze()), is_gzip, limit, _share: share })
     }
 

@@ -1,9 +1,11 @@
 //! What handlers need of HTTP: headers, bodies, problems and pages. It knows no route.
 
 pub mod body;
+mod budget;
 pub mod frames;
 pub mod page;
 pub mod problem;
+pub mod stall;
 
 use actix_web::HttpRequest;
 use actix_web::http::header::{AUTHORIZATION, HeaderValue};

@@ -1,6 +1,7 @@
 //! Tests of the real binary, over real sockets and TLS. A name that begins like `s4_` is about that rule of `docs/protocol.md`.
 
 mod admin;
+mod bounds;
 mod callbacks;
 mod catalog;
 mod cluster;
@@ -23,6 +24,7 @@ mod push;
 mod releases;
 mod reload;
 mod replay;
+mod searches;
 mod sources;
 mod subscriptions;
 mod support;

@@ -387,17 +387,9 @@ fn embedded_every_change_is_synced_before_its_answer() {
     );
 }
 
-#[test]
-#[ignore = "needs libfaketime"]
-fn embedded_a_clock_step_ends_only_the_leases_that_it_passes() {
-    let mut rig = Rig::prepare(&format!("{SHIPPED}{NOTE_TYPE}"), &[("CALLBACKS__RETRY_DELAYS", "1h,1h,1h")]);
+/// Returns the way to set the router's clock off by some time.
+fn fake_clock(rig: &mut Rig) -> impl Fn(&str) + use<> {
     let clock = rig.process.path("clock");
-    let step = |offset| {
-        std::fs::write(clock.with_extension("new"), offset)
-            .and_then(|()| std::fs::rename(clock.with_extension("new"), &clock))
-            .unwrap()
-    };
-    step("+0");
     let library = "/usr/$LIB/faketime/libfaketimeMT.so.1";
     let variables = [
         ("LD_PRELOAD", library),
@@ -406,6 +398,57 @@ fn embedded_a_clock_step_ends_only_the_leases_that_it_passes() {
         ("FAKETIME_DONT_FAKE_MONOTONIC", "1"),
     ];
     rig.process.variables.extend(variables.map(|(name, value)| (name.into(), value.into())));
+    let step = move |offset: &str| {
+        std::fs::write(clock.with_extension("new"), offset).unwrap();
+        std::fs::rename(clock.with_extension("new"), &clock).unwrap();
+    };
+    step("+0");
+    step
+}
+
+#[test]
+#[ignore = "needs libfaketime and PostgreSQL"]
+fn an_event_accepted_by_a_clock_that_was_ahead_does_not_keep_later_ones_from_leaving() {
+    let database = postgres::Server::start(&[]);
+    for is_embedded in [true, false] {
+        let mut rig = Rig::prepare(NOTE_TYPE, &[("CALLBACKS__RETRY_DELAYS", "1ms"), ("STORAGE__RETENTION", "1h")]);
+        let step = fake_clock(&mut rig);
+        if !is_embedded {
+            rig.process.use_postgres(&database.url("postgres"));
+        }
+        let mut rig = rig.started();
+        step("+5h");
+        rig.note("early");
+        step("+0");
+        rig.restart(Signal::TERM);
+        rig.many(10, &json!({}));
+        step("+2h");
+        rig.note("young");
+        until("retention", || (column(&rig.get("/api/events")["data"], "eventId") == ["young"]).then_some(()));
+    }
+}
+
+#[test]
+#[ignore = "needs libfaketime"]
+fn embedded_a_start_without_the_file_does_not_shorten_retention() {
+    let mut rig = Rig::prepare(&format!("[storage]\nretention = \"3d\"\n{NOTE_TYPE}"), &[]);
+    let step = fake_clock(&mut rig);
+    let mut rig = rig.started();
+    rig.note("four days old");
+    step("+2d");
+    rig.note("kept");
+    std::fs::remove_file(rig.process.path("config.toml")).unwrap();
+    rig.restart(Signal::TERM);
+    step("+4d");
+    until("retention", || (column(&rig.get("/api/events")["data"], "eventId") == ["kept"]).then_some(()));
+    assert!(rig.process.log().contains("events are kept for 3days as before"));
+}
+
+#[test]
+#[ignore = "needs libfaketime"]
+fn embedded_a_clock_step_ends_only_the_leases_that_it_passes() {
+    let mut rig = Rig::prepare(&format!("{SHIPPED}{NOTE_TYPE}"), &[("CALLBACKS__RETRY_DELAYS", "1h,1h,1h")]);
+    let step = fake_clock(&mut rig);
     let rig = rig.started();
     rig.hook.on("/long", |post| status(if post.id() == "e1" { 500 } else { 200 }));
     let long = rig.agent().subscribe(&rig.notes("/long"));

@@ -90,6 +90,15 @@ fn the_upstream_gets_its_own_key_and_the_verified_login() {
 }
 
 #[test]
+fn a_tool_of_the_upstream_may_have_more_values_than_rookery_would_parse() {
+    let (rig, _upstream) = start("");
+    let (agent, rows) = (rig.agent(), json!({ "rows": vec![0; 50_000] }));
+    let call = |name| agent.send("tools/call", &json!({ "name": name, "arguments": rows }), &[]).text;
+    assert!(call("any").contains(r#""id":7,"result":{"#));
+    assert!(call("events_recent").contains("more than 20000 JSON values"));
+}
+
+#[test]
 fn other_workspaces_and_logins_without_its_scopes_get_only_events() {
     let (rig, upstream) = start("upstream_scopes = ['mail:send']");
     let strangers = [rig.login(json!({ "workspace": "other", "scopes": ["mail:send"] })), rig.agent()];
@@ -246,7 +255,9 @@ fn strangers_share_no_session() {
     (0..2).for_each(|_| drop(anybody.tool("any", json!({}))));
     let sessions = |method: Value| {
         let posts = upstream.posts("/up").into_iter().filter(|post| post.json["method"] == method);
-        posts.map(|post| post.headers["mcp-session-id"].clone()).collect::<Vec<_>>()
+        let mut sessions: Vec<_> = posts.map(|post| post.headers["mcp-session-id"].clone()).collect();
+        sessions.sort();
+        sessions
     };
     assert_eq!(sessions("tools/call".into()), ["2", "3"]);
     until("both to be deleted", || (sessions(Value::Null) == ["2", "3"]).then_some(()));

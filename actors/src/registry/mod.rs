@@ -139,7 +139,8 @@ impl Registry {
 
     /// The workspace whose event uses up a step's work gets a slow lane. Mostly that is the one that caused the work.
     fn route(&mut self, events: &[Arc<Event>], permit: OwnedSemaphorePermit) -> Advance {
-        let (mut hit, mut work, mut is_blocked) = (Vec::new(), 0, false);
+        let (mut hit, mut work) = (Vec::new(), 0);
+        let (mut is_blocked, mut costly) = (false, None);
         for event in events {
             is_blocked = self.lanes.block(event);
             if is_blocked {
@@ -150,12 +151,17 @@ impl Registry {
                 work += self.find_matches(event, &mut hit);
             }
             if work >= STEP_WORK {
-                self.lanes.open(&event.workspace);
+                costly = Some(&event.workspace);
                 break;
             }
         }
         self.send_matches(hit, permit);
-        Advance { routed: self.routed, lane: self.lanes.next_turn(), is_blocked }
+        // A lane that is empty at its turn closes, so a new one opens only afterwards.
+        let lane = self.lanes.next_turn();
+        if let Some(workspace) = costly {
+            self.lanes.open(workspace);
+        }
+        Advance { routed: self.routed, lane, is_blocked }
     }
 
     fn route_lane(&mut self, events: &[Arc<Event>], mut through: Position, permit: OwnedSemaphorePermit) -> Advance {

@@ -46,6 +46,11 @@ impl Record for Scopes {
     }
 }
 
+/// The name of every type that a catalog has had.
+pub async fn every_type(directory: &Directory) -> StoreResult<Vec<String>> {
+    Ok(directory.get::<Layouts>("all").await?.unwrap_or_default().0.into_keys().collect())
+}
+
 /// Stores the catalog's layouts and scopes before any event or subscription can have them, and learns the earlier ones.
 pub async fn with_history(directory: &Directory, mut catalog: Catalog) -> StoreResult<Arc<Catalog>> {
     let share = |known: Option<Layouts>| {

@@ -182,6 +182,11 @@ impl Router {
         self.catalogs.for_sources.borrow().clone()
     }
 
+    /// The names of the types that stored events can have.
+    pub async fn every_type(&self) -> StoreResult<Vec<String>> {
+        catalogs::every_type(self.directory()).await
+    }
+
     /// Signals each change of the catalog.
     pub fn catalog_changes(&self) -> watch::Receiver<Arc<Catalog>> {
         self.catalogs.for_sources.subscribe()

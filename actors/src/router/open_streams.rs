@@ -6,7 +6,7 @@ use std::sync::atomic::Ordering::SeqCst;
 use std::sync::atomic::{AtomicBool, AtomicU64};
 
 use parking_lot::Mutex;
-use tokio::sync::Notify;
+use tokio::sync::{Notify, watch};
 
 use crate::model::login::Login;
 use crate::model::time::Moment;
@@ -22,6 +22,8 @@ pub struct StreamInfo {
     pub position: AtomicU64,
     pub(super) must_recheck: AtomicBool,
     pub(super) wake: Arc<Notify>,
+    /// Signals each change of its login or of the catalog, to those who only watch the stream.
+    pub(super) changes: watch::Sender<()>,
 }
 
 #[derive(Default)]
@@ -48,6 +50,7 @@ impl OpenStreams {
             // Set from the start, since the login may have changed after its request was let in.
             must_recheck: true.into(),
             wake: Arc::default(),
+            changes: Default::default(),
         });
         info.wake.notify_one();
         by_login.entry(login.id.clone()).or_default().insert(info.number, info.clone());
@@ -85,6 +88,7 @@ impl OpenStreams {
             login.map_or_else(|| by_login.values().collect(), |login| by_login.get(login).into_iter().collect());
         for info in chosen.into_iter().flat_map(BTreeMap::values) {
             info.must_recheck.store(true, SeqCst);
+            info.changes.send_replace(());
             info.wake.notify_one();
         }
     }

@@ -36,12 +36,17 @@ pub struct StreamSlot {
 }
 
 impl StreamSlot {
-    /// Returns once the login is revoked.
-    pub async fn revoked(&self) {
-        loop {
-            self.info.wake.notified().await;
-            if let Ok(None) = self.streams.shared.directory.login(&self.info.login).await {
-                return;
+    /// Ready once the login is revoked. It does not hold the slot.
+    pub fn revoked(&self) -> impl Future<Output = ()> + use<> {
+        let (shared, info) = (self.streams.shared.clone(), self.info.clone());
+        let mut changes = info.changes.subscribe();
+        // The login may have changed after its request was let in.
+        changes.mark_changed();
+        async move {
+            while changes.changed().await.is_ok() {
+                if let Ok(None) = Box::pin(shared.directory.login(&info.login)).await {
+                    return;
+                }
             }
         }
     }

@@ -200,13 +200,18 @@ impl<'a> Link<'a> {
                 Some(taken.map_err(|refusal| Fault::new(StatusCode::TOO_MANY_REQUESTS, -32603, refusal.to_string()))?);
         }
         let closing = router.closing().clone();
+        let revoked = slot.as_ref().map(|slot| slot.revoked());
         let end = async move {
             match slot {
                 Some(slot) => drop(closing.run_until_cancelled(slot.revoked()).await),
                 None => closing.cancelled().await,
             }
         };
-        self.caller.send(self.copy()?, String::new()).await?.until(end).relay().await
+        let response = self.caller.send(self.copy()?, String::new()).await?.until(end).relay().await?;
+        Ok(match revoked {
+            Some(revoked) => super::sse::cut_off(response, revoked),
+            None => response,
+        })
     }
 
     /// Returns the upstream's result, and its session id sealed so that only this login can use it.

@@ -19,6 +19,7 @@ use super::index::Sweep;
 use super::log::Files;
 use crate::store::SEGMENTS_PER_RETENTION;
 use crate::store::batch::{Append, Batch};
+use crate::store::stamp::{SteadyClock, stamp};
 
 /// A file is sealed at this size, which bounds the repair after a crash.
 const SEGMENT_BYTES: usize = 128 * 1024 * 1024;
@@ -40,8 +41,9 @@ pub struct Writer {
     files: Arc<Files>,
     supervisor: Supervisor,
     indexer: (flume::Sender<()>, JoinHandle<()>),
-    /// Acceptance times never go back, so that the log can be searched by them.
+    /// When the latest event was accepted.
     accepted_at: Moment,
+    steady_clock: SteadyClock,
     /// When the first event of the open file was accepted, and about how large that file is.
     open_since: Option<Moment>,
     open_bytes: usize,
@@ -65,6 +67,7 @@ impl Writer {
             supervisor: supervisor.clone(),
             indexer: (wake, indexer),
             accepted_at,
+            steady_clock: SteadyClock::start(Moment::now(), accepted_at),
             open_since,
             failure_log: FailureLog::new("writing the event log"),
         };
@@ -134,13 +137,13 @@ impl Writer {
         positions.dedup();
         let known: Vec<_> =
             positions.into_iter().filter_map(|position| files.envelope(position).transpose()).collect::<Result<_>>()?;
-        self.accepted_at = self.accepted_at.max(Moment::now());
+        self.accepted_at = stamp(Moment::now(), self.accepted_at, self.steady_clock.now());
         let events = batch.place(&known, head, &files.epochs, self.accepted_at);
         if events.is_empty() {
             return Ok(());
         }
         self.write(&events)?;
-        self.open_since.get_or_insert(self.accepted_at);
+        self.open_since = Some(self.open_since.unwrap_or(Moment::NEVER).min(self.accepted_at));
         self.open_bytes += events.iter().map(|event| event.weight()).sum::<usize>();
         if files.index.add(events.iter().map(Arc::as_ref)) > 0 {
             let _ = self.indexer.0.try_send(());

@@ -19,9 +19,11 @@ use super::database::{Database, keep_if_sound, query};
 use super::log::{BLOCKS, Head, PostgresLog, events_in, positions_in};
 use crate::store::batch::{Append, Batch};
 use crate::store::codec::{BLOCK_BYTES, first_envelope, pack_events};
+use crate::store::stamp::stamp;
 use crate::store::{ROW_POSITIONS, require_within};
 
-const LOCK: &str = "SELECT *, incarnation = incarnation() AS is_same_incarnation FROM log FOR UPDATE";
+const LOCK: &str = "SELECT *, incarnation = incarnation() AS is_same_incarnation,
+                    (extract(epoch FROM clock_timestamp()) * 1000)::int8 AS now FROM log FOR UPDATE";
 const KNOWN_IDS: &str =
     "SELECT found FROM postings, unnest(positions) AS found WHERE index_key = ANY($1) AND found > $2";
 /// The first `$2` bytes of the first block that ends after the position `$1`, and whether that is all of it.
@@ -72,12 +74,14 @@ async fn commit(
     node: i64,
     batch: &mut Batch,
 ) -> Result<StoreResult<(Head, Vec<Arc<Event>>)>> {
-    let (mut accepted_at, mut is_same_incarnation) = (0, true);
+    let (mut accepted_at, mut is_same_incarnation) = (Moment(0), true);
     let lock = async {
         let (begun, rows) = tokio::join!(biased; connection.batch_execute("BEGIN"), query(connection, LOCK, &[]));
         let row = begun.map_err(Into::into).and(rows).and_then(|mut rows| rows.pop().context("the log has no head"));
         let row = row.map_err(StoreError::failed)?;
-        (accepted_at, is_same_incarnation) = (row.get::<_, i64>("accepted_at"), row.get("is_same_incarnation"));
+        let time = |column| Moment(row.get::<_, i64>(column) as u64);
+        accepted_at = stamp(Moment::now(), time("accepted_at"), time("now"));
+        is_same_incarnation = row.get("is_same_incarnation");
         Head::of(&row)
     };
     let mut head = log.continued(lock).await?;
@@ -106,8 +110,7 @@ async fn commit(
     positions.dedup();
     let known = envelopes(log, connection, &positions).await?;
 
-    // Acceptance times never go back, so that the log can be searched by them.
-    let events = batch.place(&known, head.bounds.head, &head.epochs, Moment::now().max(Moment(accepted_at as u64)));
+    let events = batch.place(&known, head.bounds.head, &head.epochs, accepted_at);
     head.bounds.head += events.len() as u64;
     // Prepared beforehand, the insert is sent ahead of the commit without waiting for an answer between.
     connection.prepare_cached(INSERT).await?;

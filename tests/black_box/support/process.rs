@@ -133,6 +133,19 @@ impl Process {
         pages.split(' ').nth(1).unwrap().parse::<usize>().unwrap() * rustix::param::page_size()
     }
 
+    /// The most by which resident memory grew while `work` ran.
+    pub fn growth_during(&self, work: impl FnOnce()) -> usize {
+        let peak = || {
+            let status = std::fs::read_to_string(format!("/proc/{}/status", self.pid())).unwrap();
+            status.split("VmHWM:").nth(1).unwrap().split_whitespace().next().unwrap().parse::<usize>().unwrap() * 1024
+        };
+        // This resets the peak.
+        std::fs::write(format!("/proc/{}/clear_refs", self.pid()), "5").unwrap();
+        let before = peak();
+        work();
+        peak().saturating_sub(before)
+    }
+
     pub fn signal(&self, signal: Signal) {
         kill_process(self.pid(), signal).unwrap();
     }
