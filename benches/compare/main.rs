@@ -2,6 +2,7 @@
 //! It needs Linux with two cores, Node 22, `npm ci` and PostgreSQL. `docs/performance.md` has the method.
 
 mod cluster;
+mod costly;
 mod edges;
 mod faults;
 mod load;
@@ -51,6 +52,7 @@ const GROUPS: &[Group] = groups![
     faults::outage,
     faults::outages,
     faults::repeats,
+    costly::neighbours,
     scale::drain,
     scale::million,
     scale::soak,

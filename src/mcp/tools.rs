@@ -160,6 +160,7 @@ async fn get(app: &App, login: &Login, input: &Value) -> Result<String, Refusal>
     let names: Vec<_> = views.iter().map(|view| view.kind.name.as_str()).collect();
     let mut events = app.router.reader().find(&id, &login.workspace, &names).await?;
     events.retain(|event| views.iter().any(|view| view.covers(event)));
+    events.sort_by(|a, b| a.name.cmp(&b.name));
     match &events[..] {
         [event] if event.is_damaged() => Err(Refusal::Invalid(format!("The stored copy of {id} is damaged."))),
         [event] => Ok(object(event, &event.data)),

@@ -6,6 +6,7 @@ use std::net::TcpStream;
 use crate::support::*;
 
 const MIB: usize = 1024 * 1024;
+const MANY_VERIFICATIONS: (&str, &str) = ("LIMITS__VERIFICATIONS_PER_MINUTE", "1000");
 const MORE_TYPES: &str = r#"
 [[events]]
 name = "reading"
@@ -155,7 +156,7 @@ fn send_costly_events(rig: &Rig) {
 
 #[test]
 fn a_workspace_that_is_costly_to_route_is_passed_by_the_others_and_loses_nothing() {
-    let rig = capped(&[]);
+    let rig = capped(&[MANY_VERIFICATIONS]);
     send_costly_events(&rig);
     rig.hook.wait("/other", 1);
     assert!(!rig.hook.ids("/costly").contains(&"last".into()), "the other workspace has waited");
@@ -165,7 +166,7 @@ fn a_workspace_that_is_costly_to_route_is_passed_by_the_others_and_loses_nothing
 
 #[test]
 fn a_crash_loses_nothing_that_waits_in_a_slow_lane() {
-    let mut rig = capped(&[]);
+    let mut rig = capped(&[MANY_VERIFICATIONS]);
     send_costly_events(&rig);
     rig.hook.wait("/other", 1);
     // Long enough for a checkpoint.
