@@ -22,7 +22,8 @@ pub struct EndedView {
     #[schema(value_type = Object)]
     pub arguments: Value,
     pub ended_at: String,
-    /// `unsubscribed`, `deleted`, `lease_ended`, `login_revoked`, `access_lost`, `type_removed` or `filters_changed`.
+    /// `unsubscribed`, `deleted`, `lease_ended`, `login_revoked`, `access_lost`, `type_removed`, `filters_changed`
+    /// or `payload_changed`.
     pub reason: String,
     pub detail: String,
 }

@@ -60,8 +60,8 @@ pub async fn status(app: &App, record: &Subscription) -> Result<&'static str, Pr
 }
 
 /// Why a subscription is held, and what to do about it.
-pub const HELD: &str = "Its event type is missing from the catalog, or has other filters or another scope than when it \
-    was made. It goes on with its backlog if that is put right before its lease ends.";
+pub const HELD: &str = "Its event type is missing from the catalog, or has other filters, payloads or another scope \
+    than when it was made. It goes on with its backlog if that is put right before its lease ends.";
 
 #[derive(Default, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use awc::http::Method;
-use rookery_actors::model::catalog::Catalog;
+use rookery_actors::model::catalog::{Catalog, Outline};
 use rookery_actors::model::selector::Selector;
 use rookery_actors::router::Held;
 use serde::Deserialize;
@@ -35,6 +35,11 @@ pub async fn foresee(target: &Target, catalog: &Catalog) -> Result<Vec<String>> 
         let old = running.iter().find(|kind| kind["name"] == name);
         old.zip(catalog.get(name).ok()).is_some_and(|(old, new)| old["scope"] != new.scope)
     };
+    let is_broken = |old: &&Value| {
+        let new = catalog.get(old["name"].as_str().unwrap_or_default());
+        new.is_ok_and(|new| Outline::of(&old["payloadSchema"]).is_broken_by(&new.outline()))
+    };
+    let broken: Vec<_> = running.iter().filter(is_broken).map(|kind| &kind["name"]).collect();
     let (mut held, mut rescoped) = (Held::new(), Held::new());
     let mut cursor = Some(String::new());
     while let Some(after) = cursor {
@@ -42,7 +47,9 @@ pub async fn foresee(target: &Target, catalog: &Catalog) -> Result<Vec<String>> 
         let page: Value = serde_json::from_str(&page)?;
         for row in page["data"].as_array().into_iter().flatten().filter(|row| row["status"] != "suspended") {
             let name = row["name"].as_str().unwrap_or_default();
-            if Selector::stored(catalog, "", name, &row["arguments"].to_string()).is_none() {
+            // One that is held now may have been made with the very schema that this catalog brings back.
+            let has_other_payloads = row["status"] == "active" && broken.contains(&&row["name"]);
+            if has_other_payloads || Selector::stored(catalog, "", name, &row["arguments"].to_string()).is_none() {
                 *held.entry(name.into()).or_default() += 1;
             } else if has_other_scope(name) {
                 *rescoped.entry(name.into()).or_default() += 1;

@@ -65,6 +65,30 @@ fn a_removed_filter_ends_the_streams_that_use_it_and_after_a_confirmation_the_su
 }
 
 #[test]
+fn a_retyped_field_holds_the_subscriptions_that_were_made_before_and_a_new_field_does_not() {
+    let with_fields = |fields: &str| format!("{NOTE_TYPE}payload_schema.properties = {{ {fields} }}\n");
+    let mut rig = Rig::with_config(&format!("{SHIPPED}{}", with_fields("n.type = 'number'")), &[]);
+    let agent = rig.agent().in_final();
+    agent.subscribe(&rig.notes("/old"));
+    let mut stream = agent.stream("events/stream", &json!({ "name": NOTE }));
+    write_catalog(&rig, &with_fields("n.type = 'number', more.type = 'string'"));
+    assert_eq!(reload(&rig).expect(200)["held"], json!({}));
+
+    write_catalog(&rig, &with_fields("n.type = 'string'"));
+    assert!(rig.process.run(&["check"]).1.contains("would then end: 1 (note.added: 1)"));
+    assert_eq!(reload(&rig).expect(200)["held"], json!({ NOTE: 1 }));
+    let ended = stream.nth(1).unwrap()["params"]["error"].take();
+    let new = agent.subscribe(&rig.notes("/new"));
+    rig.restart(Signal::TERM);
+    let refused = agent.fails("events/subscribe", &rig.notes("/old"), -32026);
+    assert_eq!((end_held(&rig), rig.subscriptions()), (json!({ NOTE: 1 }), vec![new]));
+    for error in [&ended, &refused, &rig.hook.wait("/old", 1)[0].json["error"]] {
+        assert_eq!(error["data"], json!({ "feature": "payloadSchema", "reason": "schema_changed" }));
+    }
+    agent.subscribe(&rig.notes("/old"));
+}
+
+#[test]
 fn a_confirmation_ends_the_subscriptions_of_a_type_that_a_reload_or_a_start_has_removed() {
     for is_restart in [false, true] {
         let mut rig = Rig::new(&[]);

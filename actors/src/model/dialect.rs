@@ -81,6 +81,7 @@ impl Dialect {
             }
             Refusal::UnsupportedMode(mode) => (unsupported, json!({ "feature": "deliveryMode", "value": mode })),
             Refusal::SchemaChanged => (unsupported, json!({ "feature": "inputSchema", "reason": "schema_changed" })),
+            Refusal::PayloadChanged => (unsupported, json!({ "feature": "payloadSchema", "reason": "schema_changed" })),
             Refusal::Callback(error) => (callback, json!({ "reason": error.failure.reason() })),
             Refusal::Invalid(_) => return json!({ "code": -32602, "message": refusal.to_string() }),
             Refusal::Store(_) => return json!({ "code": -32603, "message": refusal.to_string() }),

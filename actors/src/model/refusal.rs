@@ -30,6 +30,8 @@ pub enum Refusal {
     UnsupportedMode(String),
     #[error("The filters of this event type have changed; read events/list and subscribe again.")]
     SchemaChanged,
+    #[error("A field of this event type's payload is gone or has another type; read events/list and subscribe again.")]
+    PayloadChanged,
     #[error("The callback was not verified: {}", .0.failure.advice())]
     Callback(#[source] CallbackError),
     #[error("The router cannot use its storage just now, and nothing was changed; try again shortly.")]

@@ -1,4 +1,4 @@
-//! The catalog in force, and the layouts and scopes that its types have had.
+//! The catalog in force, and the layouts, scopes and outlines that its types have had.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -7,7 +7,8 @@ use arc_swap::ArcSwap;
 use serde::{Deserialize, Serialize};
 use tokio::sync::watch;
 
-use crate::model::catalog::{Catalog, Layout};
+use super::background::change_all;
+use crate::model::catalog::{Catalog, EventType, Layout, Outline};
 use crate::store::{Directory, Record, StoreResult};
 
 /// Selectors learn of a new catalog before sources do, so that none misses an event of a new layout.
@@ -46,12 +47,40 @@ impl Record for Scopes {
     }
 }
 
+/// An outline that a type's payloads have had. The id is the type's name and the version.
+#[derive(Clone, Serialize, Deserialize)]
+struct Version {
+    id: String,
+    outline: Outline,
+}
+
+impl Record for Version {
+    const KIND: &str = "outline";
+
+    fn id(&self) -> &str {
+        &self.id
+    }
+}
+
+/// Reads the type's versions in their order, and stores its own as the next unless it is among them.
+async fn share_outline(directory: &Directory, kind: &mut EventType) -> StoreResult<()> {
+    let (own, mut known) = (kind.outline(), Vec::new());
+    loop {
+        let id = format!("{}/{}", kind.name, known.len());
+        let next = (!known.contains(&own)).then(|| Version { id: id.clone(), outline: own.clone() });
+        let Some(stored) = directory.update(&id, |stored| stored.or(next.clone())).await? else { break };
+        known.push(stored.outline);
+    }
+    kind.learn_versions(&known);
+    Ok(())
+}
+
 /// The name of every type that a catalog has had.
 pub async fn every_type(directory: &Directory) -> StoreResult<Vec<String>> {
     Ok(directory.get::<Layouts>("all").await?.unwrap_or_default().0.into_keys().collect())
 }
 
-/// Stores the catalog's layouts and scopes before any event or subscription can have them, and learns the earlier ones.
+/// Stores the catalog's layouts, scopes and outlines before any event or subscription can have them, and learns the earlier ones.
 pub async fn with_history(directory: &Directory, mut catalog: Catalog) -> StoreResult<Arc<Catalog>> {
     let share = |known: Option<Layouts>| {
         let mut known = known.unwrap_or_default();
@@ -65,5 +94,6 @@ pub async fn with_history(directory: &Directory, mut catalog: Catalog) -> StoreR
         Some(known)
     };
     directory.update("all", share).await?;
+    change_all(catalog.types_mut().map(|kind| share_outline(directory, kind))).await?;
     Ok(Arc::new(catalog))
 }

@@ -39,7 +39,7 @@ pub fn judge(
     if !record.takes_room() {
         return Judgement::Run(None);
     }
-    match (reselect(catalog, login, &record.name, &record.arguments), &record.status) {
+    match (reselect(catalog, login, &record.name, &record.arguments, record.schema_version), &record.status) {
         (Ok(selector), Status::Active) => Judgement::Run(Some(selector)),
         (Ok(_), _) => Judgement::Restart(Status::Active, None),
         (Err(_), Status::Suspended) => Judgement::Run(None),
@@ -50,23 +50,36 @@ pub fn judge(
             let body = format!(r#"{{"type":"terminated","error":{}}}"#, json!(record.dialect.error(&refusal)));
             Judgement::Restart(Status::Terminating(body.into()), Some(refusal))
         }
-        (Err(refusal @ (Refusal::UnknownEvent(_) | Refusal::SchemaChanged)), _) => Judgement::Remove(Some(refusal)),
+        (Err(refusal @ (Refusal::UnknownEvent(_) | Refusal::SchemaChanged | Refusal::PayloadChanged)), _) => {
+            Judgement::Remove(Some(refusal))
+        }
         (Err(_), _) => Judgement::Restart(Status::Suspended, None),
     }
 }
 
 /// Whether it is the catalog that stands in a subscription's way, and not its login: the type is gone, no longer takes
-/// the arguments, or has another scope. That may be a mistake in a file, so the subscription is kept with its backlog.
+/// the arguments, or has other payloads or another scope. That may be a mistake in a file, so the subscription is
+/// kept with its backlog.
 pub fn is_held(record: &Subscription, login: &Login, catalog: &Catalog) -> bool {
     let has_earlier_scope =
         |kind: &EventType| !login.holds(&kind.scope) && kind.earlier_scopes.iter().any(|scope| login.holds(scope));
-    Selector::stored(catalog, &record.workspace, &record.name, &record.arguments)
-        .is_none_or(|selector| has_earlier_scope(&selector.kind))
+    Selector::stored(catalog, &record.workspace, &record.name, &record.arguments).is_none_or(
+        |Selector { kind, .. }| has_earlier_scope(&kind) || kind.require_schema(record.schema_version).is_err(),
+    )
 }
 
 /// The selector for arguments that were once accepted, or why they no longer are.
-pub fn reselect(catalog: &Catalog, login: Option<&Login>, name: &str, arguments: &str) -> Result<Selector, Refusal> {
+pub fn reselect(
+    catalog: &Catalog,
+    login: Option<&Login>,
+    name: &str,
+    arguments: &str,
+    schema_version: u32,
+) -> Result<Selector, Refusal> {
     let login = login.ok_or(Refusal::Revoked)?;
-    let selector = login.select(catalog.get(name)?, &serde_json::from_str(arguments).unwrap_or_default());
-    selector.map_err(|refusal| if matches!(refusal, Refusal::Invalid(_)) { Refusal::SchemaChanged } else { refusal })
+    let kind = catalog.get(name)?;
+    let selector = login.select(kind, &serde_json::from_str(arguments).unwrap_or_default());
+    let selector = selector
+        .map_err(|refusal| if matches!(refusal, Refusal::Invalid(_)) { Refusal::SchemaChanged } else { refusal })?;
+    kind.require_schema(schema_version).map(|()| selector)
 }

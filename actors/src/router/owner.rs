@@ -151,6 +151,7 @@ impl Owner {
                     None => "lease_ended",
                     Some(Refusal::UnknownEvent(_)) => "type_removed",
                     Some(Refusal::SchemaChanged) => "filters_changed",
+                    Some(Refusal::PayloadChanged) => "payload_changed",
                     Some(Refusal::Revoked) => "login_revoked",
                     Some(_) => "access_lost",
                 };

@@ -235,6 +235,7 @@ impl Stream {
             login.as_ref(),
             &self.selector.kind.name,
             &info.arguments,
+            self.selector.kind.schema_version,
         )?;
         let (reply, watching) = oneshot::channel();
         streams.registry.do_send(Watch { selector: self.selector.clone(), wake: info.wake.clone(), reply });

@@ -132,6 +132,10 @@ impl Subscriptions {
         let client = request.client.clone().map(Box::new);
         let (record, truncated) = match live {
             Some(live) => {
+                // One that is suspended has no backlog to keep, and begins again with the present schema.
+                let is_active = live.status == Status::Active;
+                let schema_version = if is_active { live.schema_version } else { selector.kind.schema_version };
+                selector.kind.require_schema(schema_version)?;
                 let rotated =
                     (live.secret != *secret).then(|| (live.secret.clone(), now + settings.old_secret_signs_for));
                 let old_secret = rotated.or_else(|| live.old_secret.clone().filter(|(_, end)| now < *end));
@@ -144,6 +148,7 @@ impl Subscriptions {
                         secret: secret.clone(),
                         old_secret,
                         lease_end,
+                        schema_version,
                         ..Subscription::clone(live)
                     },
                     false,
@@ -169,6 +174,7 @@ impl Subscriptions {
                     lease_end,
                     start: start.position,
                     status: Status::Active,
+                    schema_version: selector.kind.schema_version,
                 };
                 (record, start.truncated)
             }

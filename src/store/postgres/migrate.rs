@@ -25,7 +25,7 @@ pub async fn migrate(from: &Embedded, url: &str) -> Result<(u64, usize)> {
     let ask = async |sql, params: Params<'_>| database.in_time(query(&connection, sql, params)).await;
     run("BEGIN; SET LOCAL idle_in_transaction_session_timeout = 0; LOCK log, nodes").await?;
     let is_in_use =
-        "SELECT head > 0 OR EXISTS (SELECT FROM documents WHERE kind NOT IN ('layouts', 'scopes', 'retention'))
+        "SELECT head > 0 OR EXISTS (SELECT FROM documents WHERE kind NOT IN ('layouts', 'scopes', 'outline', 'retention'))
                      OR EXISTS (SELECT FROM nodes WHERE expires > now()) FROM log";
     ensure!(
         !ask(is_in_use, &[]).await?[0].get::<_, bool>(0),

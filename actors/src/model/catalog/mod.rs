@@ -2,6 +2,7 @@
 
 mod filter;
 mod keep;
+mod outline;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -12,6 +13,7 @@ use serde_json::{Map, Value, json};
 
 pub use self::filter::{Field, Filter, FilterDefinition, Op, Term, Terms};
 use self::keep::Keep;
+pub use self::outline::Outline;
 use crate::model::refusal::Refusal;
 use crate::model::shape::Shape;
 
@@ -85,6 +87,10 @@ pub struct EventType {
     pub(crate) layouts: Vec<Layout>,
     /// The other scopes that this type has had.
     pub(crate) earlier_scopes: Vec<String>,
+    /// Counts the outlines that its payloads have had, from 0.
+    pub(crate) schema_version: u32,
+    /// The versions that the present one has broken.
+    pub(crate) broken_versions: Vec<u32>,
     /// What its filters and its schema read of a payload.
     pub(crate) shape: Shape,
     pub(crate) keep: Option<Keep>,
@@ -157,11 +163,29 @@ impl EventType {
             fields: layout.iter().cloned().map(Field::new).collect(),
             layouts: vec![layout],
             earlier_scopes: Vec::new(),
+            schema_version: 0,
+            broken_versions: Vec::new(),
             shape,
             keep,
             payload,
             input,
         })
+    }
+
+    pub fn outline(&self) -> Outline {
+        Outline::of(&self.descriptor["payloadSchema"])
+    }
+
+    /// Takes every outline that it has had, its own among them.
+    pub(crate) fn learn_versions(&mut self, known: &[Outline]) {
+        let (own, versions) = (self.outline(), (0..).zip(known));
+        self.schema_version = versions.clone().find(|(_, outline)| **outline == own).map_or(0, |(version, _)| version);
+        self.broken_versions = versions.filter(|(_, old)| old.is_broken_by(&own)).map(|(version, _)| version).collect();
+    }
+
+    /// Requires that its payloads still are what somebody expects who began with this version of their schema.
+    pub fn require_schema(&self, version: u32) -> Result<(), Refusal> {
+        if self.broken_versions.contains(&version) { Err(Refusal::PayloadChanged) } else { Ok(()) }
     }
 
     pub fn filters(&self) -> &[Filter] {
@@ -248,6 +272,10 @@ impl Catalog {
             all.insert(kind.scope.clone());
             Arc::make_mut(kind).earlier_scopes = all.iter().filter(|scope| **scope != kind.scope).cloned().collect();
         }
+    }
+
+    pub(crate) fn types_mut(&mut self) -> impl Iterator<Item = &mut EventType> {
+        self.types.iter_mut().map(Arc::make_mut)
     }
 
     /// Adds this catalog's layouts to `known`, and learns the earlier ones from it.

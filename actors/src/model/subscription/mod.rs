@@ -41,6 +41,9 @@ pub struct Subscription {
     /// It takes only events after this position.
     pub start: Position,
     pub status: Status,
+    /// That of its type when it was made. It is stored after the rest, since format 1 lacks it.
+    #[serde(skip)]
+    pub schema_version: u32,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
