@@ -44,7 +44,7 @@ pub struct Page {
     pub events: Vec<Arc<Event>>,
     /// Events that may have matched, and can no longer be read.
     pub damaged: Vec<Position>,
-    /// Every match from the beginning of the range up to and including this position is in the page.
+    /// The last position that was searched, which newest first is the lowest. The page has every match until there.
     pub through: Position,
 }
 

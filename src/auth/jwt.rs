@@ -208,6 +208,9 @@ pub async fn login_of(app: &App, issuer_keys: &IssuerKeys, settings: &Jwt, token
         (login_from(app, settings, &verify(app, issuer_keys, settings, token).await?)?, app.router.directory());
     let stored = directory.get::<Login>(&own.id).await?;
     own.revoked_at = stored.as_ref().and_then(|stored| stored.revoked_at);
+    if app.salvaged_at.is_some_and(|at| own.issued_at <= at) {
+        return Err(refuse("it was issued before the router's data was salvaged; sign in again"));
+    }
     for workspace in [None, Some(&*own.workspace)] {
         let revocation = directory.get::<Revocation>(&Revocation::now(&own.name, workspace).id).await?;
         own.revoked_at = own.revoked_at.max(revocation.map(|revocation| revocation.at));

@@ -47,7 +47,8 @@ impl Verify {
     }
 }
 
-fn describe(Report { events, subscriptions, findings, set_aside }: &Report, salvaged: bool) -> Vec<String> {
+fn describe(report: &Report, salvaged: bool) -> Vec<String> {
+    let Report { events, lost_earlier, subscriptions, is_state_checked, findings, set_aside } = report;
     let (mut lines, heading) = (Vec::new(), if salvaged { "Lost" } else { "A salvage would lose" });
     for finding in findings {
         lines.push(format!("{} is damaged: {}.", finding.file.display(), finding.damage));
@@ -60,7 +61,11 @@ fn describe(Report { events, subscriptions, findings, set_aside }: &Report, salv
         (false, false) => "The rest is sound",
     };
     lines.push(format!("{verdict}. Events: {events}. Subscriptions: {subscriptions}."));
-    let advice = |folder: &PathBuf| format!("The damaged files are in {}, which you can remove.", folder.display());
+    lines.extend((*lost_earlier > 0).then(|| format!("Events that were lost earlier: {lost_earlier}.")));
+    if !is_state_checked && findings.is_empty() {
+        lines.push("The state has format 1, in which a loss of the latest changes cannot be noticed.".into());
+    }
+    let advice = |folder: &PathBuf| format!("Copies of the damaged files are in {}.", folder.display());
     lines.extend(set_aside.as_ref().map(advice));
     lines
 }

@@ -105,6 +105,7 @@ fn parse(name: &str, text: &str, folder: &Path, overrides: &[(String, String, St
     config.catalog = catalog(&tree, folder, &mut mistakes);
     config.sources = super::source::read_all(&tree, &mut mistakes);
     config.endpoints = super::endpoint::read_all(&tree, &mut mistakes);
+    config.gives_retention = !tree["storage"]["retention"].is_null();
     config.auth.check(&mut mistakes);
     let Config { server, storage, callbacks, .. } = &mut config;
     for path in [&mut server.tls_cert, &mut server.tls_key, &mut callbacks.ca_file]

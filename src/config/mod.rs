@@ -39,6 +39,9 @@ const fn minutes(count: u64) -> Duration {
 pub struct Config {
     pub server: Server,
     pub storage: Storage,
+    /// False if `storage.retention` is only the default.
+    #[serde(skip)]
+    pub gives_retention: bool,
     pub mcp: Mcp,
     pub leases: Leases,
     pub callbacks: Callbacks,

@@ -13,6 +13,7 @@ use super::rpc::{Call, Fault};
 use super::upstream::{Link, SESSION_HEADER};
 use super::{WorkerSite, events, handshake, json_response, sse, suggest, tools};
 use crate::context::App;
+use crate::web::answers::BUDGET_BYTES;
 
 /// One HTTP request, with all that is known of who sent it.
 pub struct Exchange<'a> {
@@ -130,7 +131,15 @@ impl<'a> Exchange<'a> {
             (method, ..) if method.starts_with("events/") => return Err(call.unknown_method()),
             _ => return self.pass(call, text, is_batched).await,
         };
-        Ok(json_response(StatusCode::OK, call.answer(&result.map_err(|refusal| call.refuse(&refusal))?)))
+        let result = result.map_err(|refusal| call.refuse(&refusal))?;
+        // Only calls that change nothing have large answers, so they can be made again.
+        let Some(room) = app.answers.try_take(self.reader.map_or("", |login| &login.id), result.len()) else {
+            let max = BUDGET_BYTES as u64;
+            return Err(call.refuse(&Refusal::Exhausted { limit: "bytes of unread answers", max }));
+        };
+        let mut response = json_response(StatusCode::OK, call.answer(&result));
+        response.extensions_mut().insert(room);
+        Ok(response)
     }
 
     async fn pass(&self, call: &Call, text: &str, is_batched: bool) -> Result<HttpResponse, Fault> {

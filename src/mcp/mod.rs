@@ -28,6 +28,7 @@ use self::upstream::Upstream;
 use crate::auth;
 use crate::config::Endpoint;
 use crate::context::App;
+use crate::web::answers::Room;
 use crate::web::problem::Problem;
 use crate::web::{JSON, bearer, body, header, stall};
 
@@ -152,20 +153,26 @@ async fn serve(
 }
 
 async fn respond_to_batch(exchange: &Exchange<'_>, messages: Vec<Message>, body: &str) -> HttpResponse {
-    let mut answers = String::from("[");
+    let (mut answers, mut room) = (String::from("["), Room::default());
     for message in messages {
-        let response = if answers.len() < BATCH_ANSWER_BYTES {
+        let mut response = if answers.len() < BATCH_ANSWER_BYTES {
             exchange.respond(message, body, true).await
         } else {
             let reason =
                 format!("The batch's answers have reached {BATCH_ANSWER_BYTES} bytes; send this call by itself.");
             exchange.decline(message, body, reason).await
         };
+        room.0.extend(response.extensions_mut().remove::<Room>().into_iter().flat_map(|room| room.0));
         let answer = actix_web::body::to_bytes(response.into_body()).await.unwrap_or_default();
         if !answer.is_empty() {
             json::push(&mut answers, None, &String::from_utf8_lossy(&answer));
         }
         tokio::task::yield_now().await;
     }
-    if answers == "[" { HttpResponse::Accepted().finish() } else { json_response(StatusCode::OK, answers + "]") }
+    if answers == "[" {
+        return HttpResponse::Accepted().finish();
+    }
+    let mut response = json_response(StatusCode::OK, answers + "]");
+    response.extensions_mut().insert(room);
+    response
 }

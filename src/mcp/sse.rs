@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use actix_web::HttpResponse;
 use actix_web::http::header;
-use actix_web::web::Bytes;
+use actix_web::web::{Bytes, Data};
 use futures_util::stream::{self, Stream, StreamExt};
 use rookery_actors::model::dialect::Dialect;
 use rookery_actors::model::event::write_cursor;
@@ -21,6 +21,7 @@ use super::params;
 use super::rpc::Call;
 use super::upstream::Link;
 use crate::context::App;
+use crate::web::answers::Room;
 use crate::web::frames::{frame, one_line};
 use crate::web::stall::CutOff;
 
@@ -81,13 +82,32 @@ struct Push {
     framer: Framer,
     dialect: Dialect,
     heartbeat: Duration,
+    app: Data<App>,
+    login: String,
+    /// For the frames that are being sent.
+    room: Room,
 }
 
 impl Push {
+    /// While its login has too much unread, a stream waits with its events left in the log.
+    async fn next_with_room(&mut self) -> Frame {
+        self.room = Room::default();
+        let frame = self.stream.next().await;
+        let Frame::Events(events) = &frame else { return frame };
+        let bytes = events.iter().map(|event| event.agent_data().len()).sum();
+        if let Some(room) = self.app.answers.try_take(&self.login, bytes) {
+            self.room = room;
+            return frame;
+        }
+        self.stream.put_back(frame);
+        self.room = self.app.answers.take(&self.login, bytes).await;
+        self.stream.next().await
+    }
+
     /// The next frames, and whether more follow.
     async fn next(&mut self) -> (String, bool) {
-        let frame = self.stream.next().await;
-        let Self { stream, framer, dialect, heartbeat } = self;
+        let frame = self.next_with_room().await;
+        let Self { stream, framer, dialect, heartbeat, .. } = self;
         let cursor = || stream.cursor(None).map(|cursor| cursor.to_string());
         let text = match frame {
             Frame::Active { truncated } => framer.notification(
@@ -122,7 +142,7 @@ impl Push {
     }
 }
 
-pub async fn stream(app: &App, login: &Login, call: &Call) -> Result<HttpResponse, Refusal> {
+pub async fn stream(app: &Data<App>, login: &Login, call: &Call) -> Result<HttpResponse, Refusal> {
     let params = &call.params;
     let (kind, arguments) = (params::event_type(app, params)?, params::arguments(params));
     let selector = login.select(&kind, arguments)?;
@@ -137,6 +157,9 @@ pub async fn stream(app: &App, login: &Login, call: &Call) -> Result<HttpRespons
         framer: Framer::new(call),
         dialect: call.dialect,
         heartbeat,
+        app: app.clone(),
+        login: login.id.clone(),
+        room: Room::default(),
     };
     let frames = stream::unfold(Some(Box::new(push)), async |push| {
         let mut push = push?;

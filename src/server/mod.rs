@@ -28,8 +28,9 @@ use self::routes::Interfaces;
 use crate::config::{Config, Origin};
 use crate::context::App;
 use crate::mcp::Site;
-use crate::store::Store;
 use crate::store::postgres::Node;
+use crate::store::{Salvage, Store};
+use crate::web::answers::Answers;
 use crate::web::body::Bodies;
 use crate::{admin, auth, dashboard, secrets, sources};
 
@@ -63,8 +64,7 @@ pub async fn start(mut config: Config, origin: Origin, admin_key: Option<String>
     let store = Store::open(&config.storage, &supervisor).await?;
     store.register(&mut metrics);
     let (log, state, sealer) = store.parts();
-    config.storage.retention =
-        retention::in_force(&Directory(state.clone()), &origin, config.storage.retention).await?;
+    config.storage.retention = retention::in_force(&Directory(state.clone()), &config).await?;
     let listen = &config.server.listen;
     let listener = listener::bind(listen).with_context(|| {
         format!("cannot listen on {listen}; stop what uses that address, or set another server.listen")
@@ -105,7 +105,9 @@ pub async fn start(mut config: Config, origin: Origin, admin_key: Option<String>
         bodies: Bodies::new(&config.limits),
         open_bodies: Bodies::open(&config.limits),
         admin_key_hash: Sha256::digest(admin_key).into(),
+        answers: Answers::default(),
         sealer,
+        salvaged_at: router.directory().get(Salvage::ID).await?.map(|Salvage(at)| at),
         config,
         router,
         public_url,

@@ -1,4 +1,4 @@
-//! Keeps a start without the configuration from cutting the log down to the default retention.
+//! Keeps a missing file or line from cutting the log down to the default retention.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use humantime::format_duration;
 use rookery_actors::store::{Directory, Record, StoreResult};
 use serde::{Deserialize, Serialize};
 
-use crate::config::{Origin, Storage};
+use crate::config::Config;
 
 /// The retention that was last chosen.
 #[derive(Clone, Serialize, Deserialize)]
@@ -20,15 +20,17 @@ impl Record for Retention {
     }
 }
 
-pub async fn in_force(directory: &Directory, origin: &Origin, configured: Duration) -> StoreResult<Duration> {
-    let is_chosen = origin.path().is_some() || configured != Storage::default().retention;
-    if is_chosen {
-        return directory.put(&Retention(configured)).await.map(|()| configured);
+pub async fn in_force(directory: &Directory, config: &Config) -> StoreResult<Duration> {
+    let configured = config.storage.retention;
+    if let Some(Retention(earlier)) = directory.get("all").await?.filter(|Retention(earlier)| *earlier > configured) {
+        let before = format_duration(earlier);
+        if !config.gives_retention {
+            tracing::warn!("storage.retention is not set, so events are kept for {before} as before");
+            return Ok(earlier);
+        }
+        tracing::warn!(
+            "storage.retention was {before}; events that are older than the new one leave, even undelivered"
+        );
     }
-    let Some(Retention(earlier)) = directory.get("all").await?.filter(|Retention(earlier)| *earlier > configured)
-    else {
-        return Ok(configured);
-    };
-    tracing::warn!("there is no configuration file, so events are kept for {} as before", format_duration(earlier));
-    Ok(earlier)
+    directory.put(&Retention(configured)).await.map(|()| configured)
 }

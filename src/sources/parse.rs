@@ -19,8 +19,8 @@ use utoipa::ToSchema;
 use crate::config::{ANY_WORKSPACE, check_tenant};
 use crate::web::problem::Problem;
 
-/// Each is an entry of the index, and takes some 100 bytes until that is written.
-const FILTER_VALUES: usize = 2_000_000;
+/// Each is an entry of the index. That takes about as long to write as the most events of a request do.
+const LISTED_VALUES: usize = 300_000;
 
 /// One event as a source writes it.
 #[derive(Deserialize, ToSchema)]
@@ -91,7 +91,7 @@ pub struct Intake {
 impl Intake {
     /// Takes an array of events, or events one after the other, which covers a single one and NDJSON.
     pub fn parse(&self, text: &str) -> Result<Vec<Event>, Problem> {
-        let mut batch = Batch { intake: self, events: Vec::new(), filter_values: 0, problem: None };
+        let mut batch = Batch { intake: self, events: Vec::new(), listed_values: 0, problem: None };
         let mut json = serde_json::Deserializer::from_str(text);
         let read = match text.trim_start().bytes().next() {
             None => {
@@ -258,7 +258,7 @@ pub fn timestamp(text: &str) -> Result<jiff::Timestamp, Problem> {
 struct Batch<'a> {
     intake: &'a Intake,
     events: Vec<Event>,
-    filter_values: usize,
+    listed_values: usize,
     problem: Option<Problem>,
 }
 
@@ -274,9 +274,9 @@ impl Batch<'_> {
             return Err(Problem::too_large(format!("The request has {excess}; split it.")));
         }
         let event = self.intake.event(form).map_err(|problem| about_event(index, problem))?;
-        self.filter_values += event.filter_values();
-        if self.filter_values > FILTER_VALUES {
-            let excess = format!("more than {FILTER_VALUES} values in fields that filters read");
+        self.listed_values += event.listed_values();
+        if self.listed_values > LISTED_VALUES {
+            let excess = format!("more than {LISTED_VALUES} values in lists that filters read");
             return Err(Problem::too_large(format!("The request has {excess}; split it.")));
         }
         self.events.push(event);

@@ -16,6 +16,9 @@ use tokio::sync::oneshot;
 
 /// Events that may wait for the writer. One request larger than this is let in when nothing else waits.
 const WAITING_BYTES: usize = 64 * 1024 * 1024;
+/// Requests up to this size have more room, so that one large request does not shut them out.
+const SMALL_BYTES: usize = 64 * 1024;
+const WAITING_BYTES_WITH_SMALL: usize = 4 * WAITING_BYTES;
 
 /// Counts the bytes that wait for the writer.
 #[derive(Default)]
@@ -40,7 +43,8 @@ impl Waiting {
     pub async fn append(&self, events: Vec<Event>, send: impl FnOnce(Append)) -> StoreResult<Vec<Appended>> {
         let bytes = events.iter().map(Event::weight).sum();
         let (before, share) = (self.0.fetch_add(bytes, Relaxed), Share(self.0.clone(), bytes));
-        if before > 0 && before + bytes > WAITING_BYTES {
+        let most = if bytes <= SMALL_BYTES { WAITING_BYTES_WITH_SMALL } else { WAITING_BYTES };
+        if before > 0 && before + bytes > most {
             return Err(StoreError::Busy);
         }
         let (reply, answer) = oneshot::channel();

@@ -30,23 +30,23 @@ impl Damage {
     /// Makes consecutive events of those that were `read` from `place`, with a stand-in for each that is missing.
     /// `held` is what the log has, from the first position that was wanted. The result always includes that one.
     pub fn fill_in(&self, read: Vec<Event>, held: RangeInclusive<Position>, place: impl Display) -> Vec<Event> {
-        let (mut events, mut next) = (Vec::with_capacity(read.len()), *held.start());
-        let stand_in = |position| Event::unreadable(position, Moment::NEVER);
-        for event in read.into_iter().filter(|event| event.position <= *held.end()) {
-            if event.position < next {
-                events.extend((next == *held.start()).then_some(event));
-                continue;
-            }
-            let missing = next..event.position;
-            events.extend(missing.clone().take(STAND_INS).map(stand_in));
-            next = event.position + 1;
-            if missing.count() > STAND_INS {
+        let (wanted, stand_in) = (*held.start(), |position| Event::unreadable(position, Moment::NEVER));
+        // The first block may begin before the wanted event.
+        let (mut events, later): (Vec<_>, Vec<_>) =
+            read.into_iter().filter(|event| event.position <= *held.end()).partition(|event| event.position < wanted);
+        if later.is_empty() && !held.is_empty() {
+            events.push(stand_in(wanted));
+        }
+        let mut next = wanted;
+        for event in later {
+            // A damaged tree can lead to the same block twice.
+            let Some(missing) = event.position.checked_sub(next) else { continue };
+            events.extend((next..event.position).take(STAND_INS).map(stand_in));
+            if missing > STAND_INS as u64 {
                 break;
             }
+            next = event.position + 1;
             events.push(event);
-        }
-        if next == *held.start() && !held.is_empty() {
-            events.push(stand_in(next));
         }
         self.report(&events, place);
         events

@@ -21,8 +21,10 @@ use anyhow::{Context, Result, bail};
 use bytesize::ByteSize;
 use prometheus_client::registry::Registry;
 use rookery_actors::model::cursor::Position;
-use rookery_actors::store::{EventLog, Order, StateStore, StoreError, StoreResult};
+use rookery_actors::model::time::Moment;
+use rookery_actors::store::{EventLog, Order, Record, StateStore, StoreError, StoreResult};
 use rookery_actors::supervisor::Supervisor;
+use serde::{Deserialize, Serialize};
 
 use self::embedded::Embedded;
 use self::postgres::Postgres;
@@ -35,6 +37,22 @@ const FORMAT: u64 = 2;
 const SEGMENTS_PER_RETENTION: u32 = 12;
 /// The most positions in one row of an index.
 const ROW_POSITIONS: usize = 256;
+
+/// When a salvage last may have lost records. Revocations of an issuer's tokens may be among them.
+#[derive(Serialize, Deserialize)]
+pub struct Salvage(pub Moment);
+
+impl Salvage {
+    pub const ID: &str = "latest";
+}
+
+impl Record for Salvage {
+    const KIND: &str = "salvage";
+
+    fn id(&self) -> &str {
+        Self::ID
+    }
+}
 
 pub enum Store {
     Embedded(Embedded),

@@ -1,30 +1,25 @@
-//! The times at which events are accepted. Retention goes by them, so a clock that is wrong for a while must
-//! neither make later events look younger than they are, nor earlier ones older.
+//! The times at which events are accepted. Retention takes an old event for proof that all before it are old too.
+//!
+//! So no event is stamped earlier than a floor, which is the latest time that the monotonic clock has agreed with.
+//! A clock that steps back is held at the floor, and one that steps ahead for a while does not raise it.
 
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use rookery_actors::model::time::Moment;
 
-/// A clock that was set to the wrong time zone is ahead by less than this.
-const MOST_AHEAD: Duration = Duration::from_secs(15 * 3600);
-
-/// Times do not go back from the `latest`, unless a `second_opinion` agrees that the latest is still to come.
-pub fn stamp(now: Moment, latest: Moment, second_opinion: Moment) -> Moment {
-    now.max(latest.min(second_opinion))
+pub struct Stamper {
+    began: (Moment, Instant),
 }
 
-/// A second opinion: the time at the start, and the monotonic clock since.
-pub struct SteadyClock(Moment, Instant);
-
-impl SteadyClock {
-    /// If the log's `latest` event is far ahead of `now`, it is rather the clock that has not been set.
-    pub fn start(now: Moment, latest: Moment) -> Self {
-        let is_unset = latest > now + MOST_AHEAD && latest != Moment::NEVER;
-        Self(if is_unset { latest } else { now }, Instant::now())
+impl Stamper {
+    pub fn new(now: Moment) -> Self {
+        Self { began: (now, Instant::now()) }
     }
 
-    pub fn now(&self) -> Moment {
-        self.0 + self.1.elapsed()
+    /// Returns the stamp, and raises the floor.
+    pub fn stamp(&self, now: Moment, floor: &mut Moment) -> Moment {
+        *floor = now.min(self.began.0 + self.began.1.elapsed()).max(*floor);
+        now.max(*floor)
     }
 }
 
@@ -33,14 +28,11 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_clock_that_was_ahead_is_forgotten_and_one_that_is_behind_is_not_followed() {
+    fn a_step_ahead_is_forgotten_and_a_step_back_is_not_followed() {
         let hour = |hours: u64| Moment(hours * 3_600_000);
-        let after_start = |start, now, latest| {
-            stamp(hour(now), hour(latest), SteadyClock::start(hour(start), hour(latest)).now()).0 / hour(1).0
-        };
-        assert_eq!(after_start(100, 100, 105), 100, "it was ahead");
-        assert_eq!(after_start(100, 95, 100), 100, "it has stepped back");
-        assert_eq!(after_start(0, 0, 100), 100, "it was not set at the start");
-        assert_eq!(after_start(100, 105, 100), 105, "it has stepped forward");
+        let (stamper, mut floor) = (Stamper::new(hour(100)), hour(99));
+        let stamps = [100, 105, 100, 95].map(|now| stamper.stamp(hour(now), &mut floor).0 / hour(1).0);
+        assert_eq!(stamps, [100, 105, 100, 100]);
+        assert!(Stamper::new(hour(91)).stamp(hour(91), &mut floor) >= hour(100));
     }
 }

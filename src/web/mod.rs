@@ -1,5 +1,6 @@
 //! What handlers need of HTTP: headers, bodies, problems and pages. It knows no route.
 
+pub mod answers;
 pub mod body;
 mod budget;
 pub mod frames;

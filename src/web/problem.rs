@@ -1,11 +1,18 @@
 //! Errors outside MCP, as problem details (RFC 9457).
 
+use std::sync::atomic::AtomicU64;
+use std::sync::atomic::Ordering::Relaxed;
+
 use actix_web::http::{StatusCode, header};
 use actix_web::{HttpResponse, ResponseError};
 use rookery_actors::model::error::Chain;
+use rookery_actors::model::time::Moment;
 use rookery_actors::store::StoreError;
 use serde::Serialize;
 use utoipa::ToSchema;
+
+/// An outage fails many requests for one cause.
+const LOG_EVERY_SECONDS: u64 = 10;
 
 #[derive(Debug, Serialize, ToSchema, thiserror::Error)]
 #[error("{detail}")]
@@ -77,7 +84,11 @@ impl From<StoreError> for Problem {
             }
             // The cause can name files and hosts, so it is for the log alone.
             StoreError::Failed(cause) => {
-                tracing::debug!(cause = %Chain(&cause), "a request met a storage error");
+                static LOGGED_AT: AtomicU64 = AtomicU64::new(0);
+                let period = Moment::now().seconds() / LOG_EVERY_SECONDS;
+                if LOGGED_AT.swap(period, Relaxed) != period {
+                    tracing::warn!(cause = %Chain(&cause), "a request met a storage error");
+                }
                 Self::unavailable(
                     "The router cannot use its storage; its log has the cause. Send it again after Retry-After.",
                 )

@@ -1,4 +1,4 @@
-//! Closes streams whose clients have stopped reading.
+//! Closes streams and large answers whose clients have stopped reading.
 //!
 //! The server asks a body for more only when it has room to write, so such a stream cannot end by itself.
 
@@ -21,6 +21,8 @@ use nix::sys::socket::{Shutdown, shutdown};
 use tokio::time::{Instant, sleep, sleep_until};
 use tokio_util::task::AbortOnDropHandle;
 
+use super::answers::{LARGE_BYTES, Room};
+
 /// A long message goes out in pieces, so that a slow reader can be told from one that has stopped.
 const PIECE_BYTES: usize = 64 * 1024;
 /// The time that a client has to take its last message.
@@ -41,16 +43,20 @@ struct Shared {
 
 struct Watched {
     shared: Rc<Shared>,
+    size: BodySize,
     rest: Bytes,
+    _room: Option<Room>,
     /// The connection outlives this body, so the watchdog never sees its socket closed.
     _watchdog: AbortOnDropHandle<()>,
 }
 
-/// A response that is not a stream is left as it is.
+/// A small response is left as it is.
 pub fn watch(request: &HttpRequest, mut response: HttpResponse, patience: Duration) -> HttpResponse {
-    if response.body().size() != BodySize::Stream {
+    let size = response.body().size();
+    if size.is_eof() || matches!(size, BodySize::Sized(bytes) if bytes < LARGE_BYTES as u64) {
         return response;
     }
+    let room = response.extensions_mut().remove::<Room>();
     let cut_off =
         response.extensions_mut().remove::<CutOff>().map_or_else(|| pending().boxed_local(), |cut_off| cut_off.0);
     // In HTTP/2 other streams share the socket.
@@ -66,7 +72,13 @@ pub fn watch(request: &HttpRequest, mut response: HttpResponse, patience: Durati
             watched.body.take();
             socket.map(|socket| shutdown(socket, Shutdown::Both));
         });
-        BoxBody::new(Watched { shared, rest: Bytes::new(), _watchdog: AbortOnDropHandle::new(watchdog) })
+        BoxBody::new(Watched {
+            shared,
+            size,
+            rest: Bytes::new(),
+            _room: room,
+            _watchdog: AbortOnDropHandle::new(watchdog),
+        })
     })
 }
 
@@ -82,7 +94,7 @@ impl MessageBody for Watched {
     type Error = Box<dyn Error>;
 
     fn size(&self) -> BodySize {
-        BodySize::Stream
+        self.size
     }
 
     fn poll_next(self: Pin<&mut Self>, task: &mut Context<'_>) -> Poll<Option<Result<Bytes, Self::Error>>> {

@@ -75,7 +75,7 @@ fn values_that_nothing_reads_take_no_memory_and_the_others_have_a_limit() {
     assert!(growth < 12 * 24 * MIB, "{growth}");
     rig.ingest(&[], event("topic")).refused(413, "more than 250000 values");
     let tags = json!({ "name": NOTE, "data": { "meta": { "tags": (0..210_000).collect::<Vec<_>>() } } });
-    rig.ingest(&[], format!("{tags}\n").repeat(10)).refused(413, "more than 2000000 values");
+    rig.ingest(&[], format!("{tags}\n").repeat(2)).refused(413, "more than 300000 values");
 
     let agent = rig.agent();
     let subscribe = call("events/subscribe", &with(&rig.notes("/a"), "/unread", "?")).to_string();
@@ -175,15 +175,53 @@ fn a_crash_loses_nothing_that_waits_in_a_slow_lane() {
     rig.hook.wait_for_all("/costly", &["first".into(), "last".into()]);
 }
 
+/// Makes a request whose answer is never read.
+fn unread(rig: &Rig, agent: &Agent, call: &Value) -> TcpStream {
+    let (head, body) =
+        (format!("POST /mcp HTTP/1.1\r\nhost: x\r\nauthorization: Bearer {}", agent.key), call.to_string());
+    let socket = http::raw(&rig.process.url, &format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len()));
+    socket.peek(&mut [0]).unwrap();
+    socket
+}
+
+#[test]
+fn answers_and_streams_that_a_login_does_not_read_share_one_budget() {
+    let rig = capped(&[]);
+    let (agent, other) = (rig.agent(), rig.agent());
+    let (get, from_start) = (json!({ "eventId": "large" }), json!({ "name": NOTE, "cursor": agent.cursor(NOTE) }));
+    rig.emit(NOTE, "large", json!({ "text": "x".repeat(12 * MIB) }));
+    let calls =
+        [call("tools/call", &json!({ "name": "events_get", "arguments": get })), call("events/stream", &from_start)];
+    let mut sockets = Vec::new();
+    let growth = rig
+        .process
+        .growth_during(|| sockets.extend(calls.iter().cycle().take(60).map(|call| unread(&rig, &agent, call))));
+    assert!(growth < 400 * MIB, "{growth}");
+    assert_eq!(agent.fails("tools/call", &calls[0]["params"], -32013)["data"]["limit"], "bytes of unread answers");
+    assert_eq!(other.tool("events_get", get)["structuredContent"]["eventId"], "large");
+
+    let mut waiting = agent.stream("events/stream", &from_start);
+    drop(sockets);
+    assert_eq!(waiting.nth(1).unwrap()["params"]["eventId"], "large");
+}
+
+#[test]
+fn a_filter_that_is_younger_than_an_event_reads_no_more_of_it_than_ingest_would() {
+    let rig = capped(&[]);
+    let agent = rig.agent();
+    let poll = json!({ "name": "reading", "arguments": { "k": "a" }, "cursor": agent.cursor("reading") });
+    rig.ingest(&[], format!(r#"{{"name":"reading","data":{{"k":{}}}}}"#, small_objects(20_000_000))).expect(202);
+    let config = MORE_TYPES.replace("filters.above", "filters.k = {}\nfilters.above");
+    std::fs::write(rig.process.path("config.toml"), config).unwrap();
+    rig.admin("POST", "/api/catalog/reload", Value::Null).expect(200);
+    assert_eq!(agent.call("events/poll", &poll)["events"], json!([]));
+}
+
 /// Opens streams that are never read, and fills their sockets.
 fn unread_streams(rig: &Rig, agent: &Agent) -> Vec<TcpStream> {
-    let body = call("events/stream", &json!({ "name": NOTE, "cursor": agent.cursor(NOTE) })).to_string();
+    let stream = call("events/stream", &json!({ "name": NOTE, "cursor": agent.cursor(NOTE) }));
     rig.many(20, &json!({ "text": "x".repeat(MIB) }));
-    let head = format!("POST /mcp HTTP/1.1\r\nhost: x\r\nauthorization: Bearer {}", agent.key);
-    let request = format!("{head}\r\ncontent-length: {}\r\n\r\n{body}", body.len());
-    let sockets: Vec<_> = (0..4).map(|_| http::raw(&rig.process.url, &request)).collect();
-    sockets.iter().for_each(|socket| assert!(socket.peek(&mut [0]).is_ok()));
-    sockets
+    (0..4).map(|_| unread(rig, agent, &stream)).collect()
 }
 
 fn wait_until_closed(rig: &Rig, sockets: Vec<TcpStream>) {

@@ -57,7 +57,7 @@ fn cut(file: &Path, length: usize) {
 }
 
 /// Flips a bit in every copy of these words, and returns whether there was one.
-fn flip_in(file: &Path, words: &str) -> bool {
+pub fn flip_in(file: &Path, words: &str) -> bool {
     let bytes = std::fs::read(file).unwrap();
     memchr::memmem::find_iter(&bytes, words).map(|at| overwrite(file, at, &[bytes[at] ^ 1])).count() > 0
 }
@@ -192,7 +192,11 @@ fn damage_every_kind_of_file(signal: Signal, seed: u64) {
             let salvage = stopped.start();
             let (subscriptions, lost) = stopped.deliver();
             eprintln!("salvaged: {}, subscriptions: {subscriptions}, lost deliveries: {lost}", salvage.is_some());
-            assert!(subscriptions == SUBSCRIPTIONS || salvage.is_some_and(|said| said.contains(": at least")));
+            assert!(
+                subscriptions == SUBSCRIPTIONS
+                    || salvage
+                        .is_some_and(|said| said.contains(": at least") || said.contains("Lost: Every subscription"))
+            );
             assert!(lost == 0 || stopped.log_files().contains(file));
             stopped.rig.process.stop(Signal::KILL);
         }
@@ -283,8 +287,47 @@ fn embedded_log_files_that_are_cut_or_gone_are_named_and_the_rest_is_salvaged() 
 
     stopped.restore();
     std::fs::remove_dir_all(stopped.data("events")).unwrap();
-    assert!(stopped.start().is_some());
+    assert!(stopped.start().unwrap().contains("Events: 0."));
     assert_eq!(stopped.poll()["truncated"], true);
+    stopped.rig.process.stop(Signal::KILL);
+
+    stopped.restore();
+    std::fs::remove_file(sealed).unwrap();
+    assert!(stopped.start().unwrap().contains("it is gone, with the events from 1 to 60"));
+    assert_eq!(stopped.poll()["truncated"], true);
+    std::fs::remove_file(open).unwrap();
+    assert_eq!(stopped.rig.process.exit().code(), Some(1));
+
+    stopped.restore();
+    std::fs::remove_dir_all(stopped.data("state")).and(std::fs::remove_file(stopped.data("state.mark"))).unwrap();
+    assert!(stopped.start().unwrap().contains("Every subscription, login and key."));
+}
+
+#[test]
+fn embedded_leftovers_of_a_crash_are_no_damage() {
+    let mut stopped = Stopped::new(Signal::TERM, false);
+    std::fs::write(stopped.data("state/snap.FFFF000000000000.generating"), "").unwrap();
+    assert_eq!(stopped.rig.process.run(&["verify"]).0, 0);
+    // A repair that was cut short, with the old state half removed.
+    std::fs::create_dir(stopped.data("state.next")).unwrap();
+    ["state", "state.mark"]
+        .into_iter()
+        .for_each(|name| copy(&stopped.data(name), &stopped.data("state.next").join(name)));
+    std::fs::remove_file(stopped.data("state/db")).unwrap();
+    assert_eq!(stopped.start(), None);
+    assert_eq!(stopped.deliver(), (SUBSCRIPTIONS, 0));
+    assert!(!stopped.rig.process.log().contains("damaged"));
+}
+
+#[test]
+fn embedded_layouts_that_a_salvage_has_lost_are_found_again_in_the_log() {
+    let mut stopped = Stopped::new(Signal::TERM, false);
+    std::fs::write(stopped.rig.process.path("config.toml"), format!("{SHIPPED}{NOTE_TYPE}filters.text = {{}}"))
+        .unwrap();
+    assert!(flip_in(&stopped.data("state/db"), "/meta/tags"));
+    assert!(stopped.start().is_some());
+    let params = json!({ "name": NOTE, "arguments": { "text": text_of("e001") }, "cursor": stopped.cursor });
+    assert_eq!(stopped.rig.bearer(&stopped.agent.key).call("events/poll", &params)["events"][0]["eventId"], "e001");
 }
 
 #[test]

@@ -155,3 +155,15 @@ fn default_scopes_and_pins_come_from_the_settings_and_a_claim() {
     agent.call("events/poll", &json!({ "name": NOTE, "arguments": { "topic": "a" } }));
     agent.fails("events/poll", &json!({ "name": NOTE }), -32012);
 }
+
+#[test]
+fn embedded_a_salvage_that_loses_a_revocation_revives_no_token() {
+    let (mut rig, signer) = start("");
+    let old = signer.sign(&claims(5));
+    rig.admin("DELETE", "/api/logins?subject=ada", Value::Null).expect(204);
+    rig.process.stop(Signal::TERM);
+    assert!(crate::damage::flip_in(&rig.process.path("data/state/db"), "rvk_"));
+    assert!(rig.process.run(&["verify", "--salvage"]).1.contains("tokens from before now are refused"));
+    rig.start_again();
+    assert_eq!([old, signer.sign(&claims(-2))].map(|token| status_with(&rig, &token)), [401, 200]);
+}

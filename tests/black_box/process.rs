@@ -430,6 +430,32 @@ fn an_event_accepted_by_a_clock_that_was_ahead_does_not_keep_later_ones_from_lea
 
 #[test]
 #[ignore = "needs libfaketime"]
+fn embedded_a_start_with_a_wrong_clock_neither_stalls_retention_nor_hastens_it() {
+    let stored = |rig: &Rig| column(&rig.get("/api/events")["data"], "eventId");
+    for (retention, wrong) in [("2s", "+5h"), ("8h", "-9h")] {
+        let mut rig = Rig::prepare(NOTE_TYPE, &[("CALLBACKS__RETRY_DELAYS", "1ms"), ("STORAGE__RETENTION", retention)]);
+        let step = fake_clock(&mut rig);
+        let mut rig = rig.started();
+        for (offset, id) in [(wrong, "before"), ("+0", "wrong")] {
+            rig.note(id);
+            rig.process.stop(Signal::TERM);
+            step(offset);
+            rig.start_again();
+        }
+        rig.note("after");
+        if retention == "2s" {
+            until("retention", || stored(&rig).is_empty().then_some(()));
+        } else {
+            // Retention has run at the start.
+            rig.restart(Signal::TERM);
+            std::thread::sleep(std::time::Duration::from_millis(1500));
+            assert_eq!(stored(&rig), ["after", "wrong", "before"]);
+        }
+    }
+}
+
+#[test]
+#[ignore = "needs libfaketime"]
 fn embedded_a_start_without_the_file_does_not_shorten_retention() {
     let mut rig = Rig::prepare(&format!("[storage]\nretention = \"3d\"\n{NOTE_TYPE}"), &[]);
     let step = fake_clock(&mut rig);

@@ -127,12 +127,22 @@ impl Opened {
 #[test]
 fn embedded_data_of_every_release_opens_whole() {
     for format in FORMATS {
-        let process = Process::new(CONFIG, &[("SECRET_KEY", process::SECRET_KEY)]);
-        let mut unpack = Command::new("tar");
-        unpack.arg("-xzf").arg(fixture(format, "embedded.tar.gz")).current_dir(process.path(""));
-        assert!(unpack.status().unwrap().success());
-        Opened::start(process, fixture(format, "embedded.json")).check();
+        Opened::start(unpacked(format), fixture(format, "embedded.json")).check();
     }
+    // The release's own files have no checksums, but sled's settings can still be done without.
+    let process = unpacked("format-1");
+    assert!(process.run(&["verify"]).1.contains("The state has format 1"));
+    std::fs::write(process.path("data/state/conf"), "damaged beyond reading").unwrap();
+    assert!(process.run(&["verify", "--salvage"]).1.contains("Perhaps its latest changes"));
+    Opened::start(process, fixture("format-1", "embedded.json")).check();
+}
+
+fn unpacked(format: &str) -> Process {
+    let process = Process::new(CONFIG, &[("SECRET_KEY", process::SECRET_KEY)]);
+    let mut unpack = Command::new("tar");
+    unpack.arg("-xzf").arg(fixture(format, "embedded.tar.gz")).current_dir(process.path(""));
+    assert!(unpack.status().unwrap().success());
+    process
 }
 
 /// A router for a database that has what the release stored.

@@ -197,7 +197,7 @@ impl Registry {
             }
             checks += 1;
         });
-        checks * (1 + event.filter_values() / VALUES_PER_CHECK)
+        checks * (1 + event.listed_values() / VALUES_PER_CHECK)
     }
 
     fn send_matches(&mut self, hit: Vec<Slot>, permit: OwnedSemaphorePermit) {

@@ -9,7 +9,7 @@ use tokio::sync::watch;
 
 use super::background::change_all;
 use crate::model::catalog::{Catalog, EventType, Layout, Outline};
-use crate::store::{Directory, Record, StoreResult};
+use crate::store::{Bounds, Directory, EventLog, Record, StoreResult};
 
 /// Selectors learn of a new catalog before sources do, so that none misses an event of a new layout.
 pub struct Catalogs {
@@ -73,6 +73,27 @@ async fn share_outline(directory: &Directory, kind: &mut EventType) -> StoreResu
     }
     kind.learn_versions(&known);
     Ok(())
+}
+
+/// Finds the layouts in the log if their record is gone, as after a salvage. Newer filters would miss older events.
+pub async fn recover_layouts(directory: &Directory, log: &dyn EventLog) -> StoreResult<()> {
+    let Bounds { trimmed: mut after, head } = log.bounds().await?;
+    if after == head || directory.get::<Layouts>("all").await?.is_some() {
+        return Ok(());
+    }
+    let mut found = BTreeSet::<(String, Layout)>::new();
+    while after < head {
+        let events = log.read(after, usize::MAX).await?;
+        let whole = events.iter().filter(|event| !event.is_damaged());
+        found.extend(whole.map(|event| (event.name.clone(), event.layout().map(Into::into).collect())));
+        after = events.last().map_or(head, |last| last.position);
+    }
+    let add = |known: Option<Layouts>| {
+        let mut known = known.unwrap_or_default();
+        found.iter().for_each(|(name, layout)| known.0.entry(name.clone()).or_default().push(layout.clone()));
+        Some(known)
+    };
+    directory.update("all", add).await.map(drop)
 }
 
 /// The name of every type that a catalog has had.

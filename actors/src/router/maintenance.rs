@@ -12,6 +12,7 @@ use super::background::CHANGES_AT_ONCE;
 use super::judge::Occasion;
 use super::owner::Owner;
 use super::recorder::Recorder;
+use super::retention::Retention;
 use crate::failure_log::FailureLog;
 use crate::model::subscription::SubscriptionId;
 use crate::model::time::Moment;
@@ -46,23 +47,16 @@ impl Maintenance {
             }
             Ok(())
         };
+        let mut retention = Retention::default();
         tokio::join!(
             self.shared.callbacks.admission.keep_time(),
             futures_util::stream::poll_fn(|task| overs.poll_recv(task)).for_each_concurrent(CHANGES_AT_ONCE, reap),
             every(CHECKPOINT_EVERY, "writing checkpoints", async || self.recorder.checkpoint().await),
             every(Duration::from_millis(900), "writing the history", async || self.recorder.write_history().await),
-            every(Duration::from_secs(1), "retention", async || self.trim().await),
+            every(Duration::from_secs(1), "retention", async || retention.trim(&self.shared).await),
             every(Duration::from_secs(1), "measuring the backlog", async || self.recorder.measure_backlog().await),
             every(Duration::from_secs(1), "watching the clock", watch_clock),
         );
-    }
-
-    /// Nothing is trimmed before it has been routed, so every event that a subscription loses is counted.
-    async fn trim(&self) -> StoreResult<()> {
-        let log = &self.shared.reader.log;
-        let expired =
-            self.shared.reader.last_before(Moment::now() - self.shared.settings.retention, log.bounds().await?).await?;
-        log.trim(expired.min(self.shared.state.routed().await?)).await
     }
 }
 

@@ -14,6 +14,7 @@ mod open_streams;
 mod owner;
 mod publish;
 mod recorder;
+mod retention;
 mod streams;
 mod subscriptions;
 
@@ -89,6 +90,7 @@ impl Router {
     pub async fn start(parts: Parts) -> StoreResult<Self> {
         let Parts { settings, catalog, log, state, dialer, metrics, supervisor, peers } = parts;
         let directory = Directory(state.clone());
+        catalogs::recover_layouts(&directory, &*log).await?;
         let catalogs = Arc::new(Catalogs::new(with_history(&directory, catalog).await?));
         let routed = state.routed().await?;
         let cores = std::thread::available_parallelism().map_or(1, usize::from);

@@ -151,6 +151,13 @@ impl Stream {
             .then(|| self.slot.streams.shared.reader.log.epochs().cursor(position.unwrap_or(self.position)))
     }
 
+    /// Has the events of the latest frame read again.
+    pub fn put_back(&mut self, frame: Frame) {
+        if let Frame::Events(events) = frame {
+            self.position = events.first().map_or(self.position, |first| first.position - 1);
+        }
+    }
+
     pub async fn next(&mut self) -> Frame {
         if std::mem::take(&mut self.is_backing_off) {
             tokio::time::sleep(Duration::from_secs(1)).await;

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 use redb::{CommitError, DatabaseError, StorageError, TableError, TransactionError};
+use rookery_actors::supervisor::Supervisor;
 
 #[derive(Debug, thiserror::Error)]
 #[error("{} is damaged: {how}", file.display())]
@@ -22,9 +23,17 @@ pub fn damaged(file: &Path, how: impl Into<String>) -> anyhow::Error {
 pub fn noticing_damage<T>(file: &Path, work: impl FnOnce() -> Result<T>) -> Result<T> {
     match catch_unwind(AssertUnwindSafe(work)) {
         Err(_) => Err(damaged(file, "its structure cannot be followed")),
-        Ok(Err(error)) if is_damage(&error) => Err(damaged(file, error.root_cause().to_string())),
+        Ok(Err(error)) => Err(signs_of_damage(&error).map_or(error, |how| damaged(file, how))),
         Ok(outcome) => outcome,
     }
+}
+
+/// For a file that only a start can mend.
+pub fn fatal_if_damaged<T>(outcome: Result<T>, supervisor: &Supervisor) -> Result<T> {
+    if let Some(damage) = outcome.as_ref().err().and_then(|error| error.downcast_ref::<Damaged>()) {
+        supervisor.fail(damage.to_string());
+    }
+    outcome
 }
 
 /// Separates damage, the inner error, from other failures.
@@ -32,21 +41,32 @@ pub fn split<T>(outcome: Result<T>) -> Result<Result<T, Damaged>> {
     outcome.map(Ok).or_else(|error| error.downcast().map(Err))
 }
 
-fn is_damage(error: &anyhow::Error) -> bool {
+fn signs_of_damage(error: &anyhow::Error) -> Option<String> {
     let is_bad_data = |io: &std::io::Error| matches!(io.kind(), ErrorKind::InvalidData | ErrorKind::UnexpectedEof);
     if let Some(error) = error.downcast_ref::<sled::Error>() {
-        return if let sled::Error::Io(io) = error { is_bad_data(io) } else { true };
+        let is_passing = matches!(error, sled::Error::Io(io) if !is_bad_data(io));
+        return (!is_passing).then(|| "sled cannot read it, or the settings or the snapshot beside it".into());
     }
-    let of_storage = match (error.downcast_ref(), error.downcast_ref(), error.downcast_ref(), error.downcast_ref()) {
-        (Some(DatabaseError::Storage(error)), ..)
-        | (_, Some(TableError::Storage(error)), ..)
-        | (_, _, Some(TransactionError::Storage(error)), _)
-        | (.., Some(CommitError::Storage(error))) => Some(error),
-        (Some(DatabaseError::UpgradeRequired(_)), ..) | (_, Some(_), ..) => return true,
-        _ => error.downcast_ref(),
-    };
-    match of_storage {
+    let is_damage = match storage_error(error) {
         Some(StorageError::Io(io)) => is_bad_data(io),
-        other => matches!(other, Some(StorageError::Corrupted(_))),
+        Some(other) => matches!(other, StorageError::Corrupted(_)),
+        // A table is missing or of another type, or the header names another version.
+        None => error.is::<TableError>() || matches!(error.downcast_ref(), Some(DatabaseError::UpgradeRequired(_))),
+    };
+    is_damage.then(|| error.root_cause().to_string())
+}
+
+/// Each kind of call in redb wraps this in an error of its own.
+fn storage_error(error: &anyhow::Error) -> Option<&StorageError> {
+    if let Some(DatabaseError::Storage(inner)) = error.downcast_ref() {
+        Some(inner)
+    } else if let Some(TableError::Storage(inner)) = error.downcast_ref() {
+        Some(inner)
+    } else if let Some(TransactionError::Storage(inner)) = error.downcast_ref() {
+        Some(inner)
+    } else if let Some(CommitError::Storage(inner)) = error.downcast_ref() {
+        Some(inner)
+    } else {
+        error.downcast_ref()
     }
 }

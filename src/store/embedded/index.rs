@@ -18,7 +18,7 @@ use rookery_actors::supervisor::Supervisor;
 use rustc_hash::FxHashMap;
 use smallvec::SmallVec;
 
-use super::damaged::Damaged;
+use super::damaged::fatal_if_damaged;
 use super::expendable::Expendable;
 use crate::store::ROW_POSITIONS;
 
@@ -99,11 +99,7 @@ impl Index {
 
     /// No search can be trusted once the file is damaged, and only a start can build it again.
     fn with_file<T>(&self, work: impl FnOnce(&Database) -> Result<T>) -> Result<T> {
-        self.file.with(work).inspect_err(|error| {
-            if error.is::<Damaged>() {
-                self.supervisor.fail(error.to_string());
-            }
-        })
+        fatal_if_damaged(self.file.with(work), &self.supervisor)
     }
 
     /// Enters the next events of the log, and returns how many tables wait to be written.

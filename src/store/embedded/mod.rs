@@ -11,6 +11,7 @@ mod recovery;
 mod reopening;
 mod segment_file;
 mod segments;
+mod start;
 mod state;
 mod state_file;
 mod state_mark;
@@ -27,13 +28,11 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Context, Result, anyhow, bail};
-use rookery_actors::store::EventLog;
 use rookery_actors::supervisor::Supervisor;
 
-use self::damaged::{Damaged, damaged, split};
+use self::damaged::Damaged;
 pub use self::log::EmbeddedLog;
 pub use self::state::EmbeddedState;
-use self::state_salvage::Remains;
 pub use self::verify::{Report, verify};
 use crate::config::Storage;
 use crate::files::{private_folder, sync_folder, write_private};
@@ -65,7 +64,7 @@ impl Embedded {
         }
         let is_new = !dir.join(state_file::FOLDER).exists() && Sealer::find(dir)?.is_none();
         let sealer = if is_new { Sealer::make(dir)? } else { sealer_of(dir)? };
-        let (state, log) = open_stores(settings, &sealer, supervisor).map_err(|error| match error.downcast::<Damaged>() {
+        let (state, log) = start::open_stores(settings, &sealer, supervisor).map_err(|error| match error.downcast::<Damaged>() {
             Ok(damage) => anyhow!(
                 "{damage}. Restore a backup, or run `rookery verify --salvage`, which keeps what it can and says what is lost"
             ),
@@ -97,45 +96,6 @@ impl Embedded {
         };
         tokio::task::spawn_blocking(finish).await?
     }
-}
-
-fn open_stores(settings: &Storage, sealer: &Sealer, supervisor: &Supervisor) -> Result<(EmbeddedState, EmbeddedLog)> {
-    let dir = &settings.dir;
-    let (state, log) = std::thread::scope(|threads| {
-        let log = threads.spawn(|| EmbeddedLog::open(dir, settings, supervisor));
-        let state = open_state(dir, sealer, supervisor);
-        (state, log.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
-    });
-    let (state, log) = (state?, log?);
-    let (reach, head) = (state.reach, log.watch().borrow().head);
-    if reach > head {
-        return Err(damaged(&dir.join(EVENTS), format!("it ends at event {head}, and once had {reach}")));
-    }
-    Ok((state, log))
-}
-
-/// Damage that costs nothing, such as to sled's settings or its snapshot, is mended without asking.
-fn open_state(dir: &Path, sealer: &Sealer, supervisor: &Supervisor) -> Result<EmbeddedState> {
-    // sled cuts its file off at the damage, and with it what a salvage could find. A full disk has no room for the copy.
-    let (file, as_found) = (state_file::db_path(dir), dir.join("state.as-found"));
-    let is_copied = std::fs::copy(&file, &as_found).is_ok();
-    let opened = split(EmbeddedState::open(dir, sealer, supervisor));
-    if is_copied && matches!(opened, Ok(Err(_))) {
-        File::open(&as_found)?.sync_all()?;
-        std::fs::rename(&as_found, &file)?;
-    }
-    let _ = std::fs::remove_file(&as_found);
-    let damage = match opened? {
-        Ok(state) => return Ok(state),
-        Err(damage) => damage,
-    };
-    let remains = Remains::of(dir, sealer)?;
-    if remains.damage.is_none() || !remains.is_whole() {
-        return Err(damage.into());
-    }
-    remains.replace(dir, tempfile::tempdir_in(dir)?.path(), sealer)?;
-    tracing::warn!("{damage}; the state was made again, and nothing is lost");
-    EmbeddedState::open(dir, sealer, supervisor)
 }
 
 fn lock(dir: &Path) -> Result<File> {

@@ -9,7 +9,7 @@ use rookery_actors::model::cursor::{Epochs, Position};
 
 use super::carving::{Carving, Stretch};
 use super::damaged::{Damaged, damaged, noticing_damage, split};
-use super::head_mark::HeadMark;
+use super::head_mark::{Extent, HeadMark};
 use super::segment_file::{self, BLOCKS, META, Opener, for_writing, open_sealed, path_of};
 use crate::files::sync_folder;
 use crate::store::{FORMAT, require_format, upgrade};
@@ -24,6 +24,18 @@ pub fn stretches(dir: &Path, head: Position) -> Result<Vec<Stretch>> {
     Ok(firsts.iter().enumerate().map(stretch).collect())
 }
 
+/// Notices that the oldest files are gone, or all of them. A later one shows by the file before it.
+pub fn missing_files(dir: &Path, stretches: &[Stretch], extent: Option<Extent>, head: Position) -> Option<Damaged> {
+    match (stretches.first(), extent) {
+        (None, _) if head > 0 => Some(Damaged { file: dir.into(), how: "its files are gone".into() }),
+        (Some(oldest), Some(Extent { first, .. })) if first < oldest.first => {
+            let how = format!("it is gone, with the events from {first} to {}", oldest.first - 1);
+            Some(Damaged { file: path_of(dir, first), how })
+        }
+        _ => None,
+    }
+}
+
 /// Requires that a file ends no earlier than it has to, and returns its format and its last position.
 pub fn inspect(read: &ReadTransaction, path: &Path, stretch: Stretch) -> Result<(u64, Position)> {
     let format = read.open_table(META)?.get("format")?.and_then(|format| postcard::from_bytes(format.value()).ok());
@@ -31,7 +43,8 @@ pub fn inspect(read: &ReadTransaction, path: &Path, stretch: Stretch) -> Result<
     require_format("event log", format)?;
     let last = read.open_table(BLOCKS)?.last()?.map_or(stretch.first - 1, |(last, _)| last.value());
     if last < stretch.last {
-        let how = format!("it ends at event {last}, and events up to {} are in no other file", stretch.last);
+        let how =
+            format!("it ends at event {last}, so either it or a file after it has lost those up to {}", stretch.last);
         return Err(damaged(path, how));
     }
     Ok((format, last))
@@ -40,10 +53,11 @@ pub fn inspect(read: &ReadTransaction, path: &Path, stretch: Stretch) -> Result<
 /// Returns the first position of each file.
 pub fn prepare(dir: &Path, opener: &Opener) -> Result<Vec<Position>> {
     std::fs::create_dir_all(dir)?;
-    let head = HeadMark::read(dir);
+    let extent = HeadMark::read(dir);
+    let head = extent.map_or(0, |extent| extent.head);
     let stretches = stretches(dir, head)?;
-    if stretches.is_empty() && head > 0 {
-        return Err(damaged(dir, "its files are gone"));
+    if let Some(damage) = missing_files(dir, &stretches, extent, head) {
+        return Err(damage.into());
     } else if stretches.is_empty() {
         segment_file::begin(dir, 1, &Epochs::default(), opener)?;
     }

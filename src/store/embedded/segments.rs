@@ -16,9 +16,10 @@ use parking_lot::RwLock;
 use redb::{Database, ReadOnlyDatabase, ReadTransaction, ReadableDatabase, ReadableTable};
 use rookery_actors::model::cursor::{Epochs, Position};
 use rookery_actors::model::event::{Envelope, Event};
+use rookery_actors::model::time::Moment;
 
-use super::damaged::{noticing_damage, split};
-use super::head_mark::HeadMark;
+use super::damaged::{damaged, noticing_damage, split};
+use super::head_mark::{Extent, HeadMark};
 use super::recovery;
 use super::reopening::Reopening;
 use super::segment_file::{self, BLOCKS, ENVELOPES, META, Opener, for_writing, open_sealed, path_of};
@@ -54,7 +55,8 @@ impl Segments {
     /// Returns them with the log's head, and its epochs with a new one begun.
     pub fn open(dir: &Path, opener: Opener) -> Result<(Self, Position, Epochs)> {
         let firsts = recovery::prepare(dir, &opener)?;
-        let mark = HeadMark::open(dir)?;
+        let (head, floor) = HeadMark::read(dir).map_or((0, Moment(0)), |extent| (extent.head, extent.floor));
+        let mark = HeadMark::write(dir, Extent { first: firsts[0], head, floor })?;
         let (all, sealed_bytes) = Default::default();
         let segments = Self { dir: dir.into(), opener, all, sealed_bytes, mark, damage: Damage::new() };
         firsts.into_iter().for_each(|first| segments.add(first));
@@ -70,13 +72,24 @@ impl Segments {
             write.commit()?;
             Ok((head, epochs))
         })?;
-        segments.mark.set(head);
+        segments.mark.set_head(head, floor);
         Ok((segments, head, epochs))
     }
 
     /// The first position of the oldest file, and of the one being written.
     pub fn firsts(&self) -> (Position, Position) {
         (self.all.read().keys().next().copied().unwrap_or(1), self.last().0)
+    }
+
+    /// The floor of the stamps as of the latest commit, or zero if that is not known.
+    pub fn floor(&self) -> Moment {
+        self.mark.extent().floor
+    }
+
+    /// Commits to a file that was removed would succeed, and be gone at the next start.
+    pub fn require_open_file(&self) -> Result<()> {
+        let path = &self.last().1.path;
+        if path.try_exists()? { Ok(()) } else { Err(damaged(path, "it has been removed")) }
     }
 
     /// The disk space of the file being written, and of all.
@@ -86,7 +99,7 @@ impl Segments {
     }
 
     /// Commits events that follow `head`. After a failure, which may have stored them all the same, `is_unsure` clears those.
-    pub fn write(&self, head: Position, events: &[Arc<Event>], is_unsure: bool) -> Result<()> {
+    pub fn write(&self, head: Position, events: &[Arc<Event>], is_unsure: bool, floor: Moment) -> Result<()> {
         self.last().1.writing(|database| {
             let write = database.begin_write()?;
             if is_unsure {
@@ -97,7 +110,7 @@ impl Segments {
             segment_file::write_events(&write, events)?;
             Ok(write.commit()?)
         })?;
-        self.mark.set(head + events.len() as u64);
+        self.mark.set_head(head + events.len() as u64, floor);
         Ok(())
     }
 
@@ -128,14 +141,19 @@ impl Segments {
             }
             Ok(())
         });
-        // What was read before the damage is sound.
-        let _ = split(read)?;
+        if read.is_err() && self.holding(position).is_none() {
+            // Retention has just removed the file.
+            return Ok(Vec::new());
+        } else if read.is_ok() || segment.path.try_exists()? {
+            // What was read before the damage is sound.
+            let _ = split(read)?;
+        }
         Ok(self.damage.fill_in(events, position..=head, segment.path.display()))
     }
 
     /// `None` unless the event is larger than a block.
     pub fn envelope_of_large(&self, position: Position) -> Result<Option<Envelope>> {
-        let Some(segment) = self.holding(position) else { return Ok(None) };
+        let Some(segment) = self.holding(position).filter(|segment| segment.path.exists()) else { return Ok(None) };
         let row = |read: ReadTransaction| {
             Ok(read.open_table(ENVELOPES)?.get(position)?.and_then(|row| record::unpack(row.value())))
         };
@@ -151,6 +169,7 @@ impl Segments {
         let all: Vec<_> = self.all.read().iter().map(|(first, segment)| (*first, segment.clone())).collect();
         for ((first, segment), (next, _)) in all.iter().zip(&all[1..]) {
             if next - 1 <= through {
+                self.mark.set_first(*next)?;
                 self.all.write().remove(first);
                 std::fs::remove_file(&segment.path)?;
                 self.measure();
@@ -169,12 +188,13 @@ impl Segments {
     /// Makes a log in `dir` from pinned files that end at `head`.
     pub fn copy(&self, pinned: Vec<(Position, File)>, head: Position, epochs: &Epochs, dir: &Path) -> Result<()> {
         std::fs::create_dir(dir)?;
+        let first = pinned.iter().map(|(first, _)| *first).min().unwrap_or(head + 1);
         for (first, mut file) in pinned {
             let mut copy = File::create_new(path_of(dir, first))?;
             std::io::copy(&mut file, &mut copy)?;
             copy.sync_all()?;
         }
-        HeadMark::open(dir)?.set(head);
+        HeadMark::write(dir, Extent { first, head, floor: self.floor() })?;
         segment_file::begin(dir, head + 1, epochs, &self.opener)
     }
 

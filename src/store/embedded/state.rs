@@ -18,8 +18,8 @@ use rookery_actors::store::{
 use rookery_actors::supervisor::Supervisor;
 use tokio::sync::oneshot;
 
-use super::damaged::Damaged;
-use super::state_file::{Changes, StateFile};
+use super::damaged::{fatal_if_damaged, noticing_damage};
+use super::state_file::{Changes, FOLDER, StateFile, db_path};
 use super::tables::Tables;
 use crate::secrets::Sealer;
 use crate::store::rate_limit::RateLimits;
@@ -88,7 +88,10 @@ impl Writer {
                 }
             }
             let outcome = match &mut self.file {
-                Some(file) if !group.changes.is_empty() => file.write(&group.changes).map_err(StoreError::failed),
+                Some(file) if !group.changes.is_empty() => {
+                    let written = noticing_damage(&db_path(&self.dir), || file.write(&group.changes));
+                    fatal_if_damaged(written, &self.supervisor).map_err(StoreError::failed)
+                }
                 _ => is_open,
             };
             if let Err(error) = &outcome {
@@ -115,12 +118,10 @@ impl Writer {
 
     fn reopen(&mut self) -> StoreResult<()> {
         if self.file.is_none() {
-            let file = StateFile::open(&self.dir, &self.sealer).map_err(|error| {
-                if error.is::<Damaged>() {
-                    self.supervisor.fail(error.to_string());
-                }
-                StoreError::failed(error)
-            })?;
+            // To open a damaged file is to cut it off, before a salvage has seen it.
+            self.supervisor.failure().map_or(Ok(()), |reason| Err(StoreError::failed(reason)))?;
+            let opened = fatal_if_damaged(StateFile::open(&self.dir, &self.sealer), &self.supervisor);
+            let file = opened.map_err(StoreError::failed)?;
             // The write that failed may be on the disk all the same.
             *self.tables.write() = file.load().map_err(StoreError::failed)?;
             self.file = Some(file);
@@ -205,6 +206,7 @@ impl EmbeddedState {
 
     /// Makes a new store in the data folder `dir` that holds the dump.
     pub fn restore(dump: Dump, dir: &Path, sealer: &Sealer) -> Result<()> {
+        std::fs::create_dir(dir.join(FOLDER))?;
         let mut file = StateFile::open(dir, sealer)?;
         for chunk in dump.saved.chunks(10_000) {
             let mut changes = Changes::default();

@@ -1,6 +1,6 @@
 //! The embedded state as it is in sled: its keys, writes that really reach the disk, and the proof that it is whole.
 
-use std::collections::HashMap;
+use std::collections::{BTreeMap, HashMap};
 use std::fs::File;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -12,6 +12,7 @@ use rookery_actors::model::subscription::{Subscription, SubscriptionId};
 use rookery_actors::store::Document;
 
 use super::damaged::{damaged, noticing_damage};
+use super::head_mark::HeadMark;
 use super::state_mark::{self, DOCUMENT, Digests, Mark, Marked, SUBSCRIPTION};
 use super::tables::Tables;
 use crate::files::sync_folder;
@@ -32,7 +33,7 @@ const CHUNK_BYTES: usize = 16 * 1024;
 /// Reads are served from `Tables`. A write copies a page for each key and frees the copies only at its end,
 /// which is why checkpoints come in slices.
 const CACHE: u64 = 2 * 1024 * 1024;
-pub const WRITTEN_AT_ONCE: usize = 10_000;
+const WRITTEN_AT_ONCE: usize = 10_000;
 
 /// One atomic write. A later change to a thing replaces an earlier one.
 #[derive(Default)]
@@ -93,6 +94,15 @@ impl Survey {
         Ok(())
     }
 
+    fn add_all(&mut self, db: &sled::Db, sealer: &Sealer) -> Result<()> {
+        db.iter().try_for_each(|row| row.map_err(Into::into).and_then(|(key, value)| self.add(&key, &value, sealer)))
+    }
+
+    /// Nothing can show whether such a store has lost its latest changes.
+    pub fn is_of_format_1(&self) -> bool {
+        self.format == Some(1) && self.tally.is_none()
+    }
+
     /// Whether the rows are exactly those of one commit, which need not be the latest.
     pub fn is_consistent(&self) -> bool {
         self.tally.is_some_and(|(_, digest)| digest == self.digests.of_all)
@@ -128,11 +138,28 @@ fn unframed(stored: &[u8]) -> Result<Vec<u8>> {
     record::scan(record::ROW, stored).next().and_then(|record| record.body()).context("a stored value is no record")
 }
 
+pub fn document_key(kind: &str, id: &str) -> Vec<u8> {
+    [DOCUMENT, kind.as_bytes(), b"/", id.as_bytes()].concat()
+}
+
 pub fn db_path(dir: &Path) -> PathBuf {
     dir.join(FOLDER).join("db")
 }
 
+/// A log with events has had a state.
+pub fn require_present(dir: &Path) -> Result<()> {
+    let has_events = HeadMark::read(&dir.join(super::EVENTS)).is_some_and(|extent| extent.head > 0);
+    if has_events && !dir.join(FOLDER).exists() { Err(damaged(&dir.join(FOLDER), "it is gone")) } else { Ok(()) }
+}
+
 pub fn open_sled(folder: &Path) -> Result<sled::Db> {
+    // sled would take a snapshot that a crash has left half written for a damaged one.
+    for entry in folder.read_dir().into_iter().flatten() {
+        let path = entry?.path();
+        if path.extension().is_some_and(|extension| extension == "generating") {
+            std::fs::remove_file(path)?;
+        }
+    }
     Ok(sled::Config::new().path(folder).cache_capacity(CACHE).segment_size(SEGMENT_BYTES).open()?)
 }
 
@@ -150,16 +177,19 @@ pub struct StateFile {
 impl StateFile {
     /// `dir` is the data folder.
     pub fn open(dir: &Path, sealer: &Sealer) -> Result<Self> {
-        let (folder, mut survey) = (dir.join(FOLDER), Survey::new());
+        require_present(dir)?;
+        let mut survey = Survey::new();
         let db = noticing_damage(&db_path(dir), || {
-            let db = open_sled(&folder)?;
-            for row in db.iter() {
-                let (key, value) = row?;
-                survey.add(&key, &value, sealer)?;
-            }
-            Ok(db)
+            let db = open_sled(&dir.join(FOLDER))?;
+            survey.add_all(&db, sealer).map(|()| db)
         })?;
         survey.require_whole(&Marked::read(dir)?, dir)?;
+        Self::adopt(db, survey, dir, sealer)
+    }
+
+    /// Writes the mark of a store that is known to be whole, and brings it up to date.
+    fn adopt(db: sled::Db, survey: Survey, dir: &Path, sealer: &Sealer) -> Result<Self> {
+        let folder = dir.join(FOLDER);
         let file = File::open(db_path(dir))?;
         // After a crash, sled may have read commits that are not on the disk yet, and the mark must not pass them.
         // The others are its settings, and the snapshot that it makes at each start.
@@ -174,8 +204,24 @@ impl StateFile {
         let mut opened = Self { db, file, sealer: sealer.clone(), mark, commits, digests, reach: survey.reach };
         if survey.format != Some(FORMAT) {
             opened.upgrade().context("cannot bring the state store up to date")?;
+        } else if survey.tally.is_none() {
+            opened.commit(&[])?;
         }
         Ok(opened)
+    }
+
+    /// Makes a store in the empty folder `dir` of rows that another one had. Without a format, they are of today's.
+    pub fn create(dir: &Path, rows: &BTreeMap<Vec<u8>, Vec<u8>>, sealer: &Sealer) -> Result<()> {
+        let db = open_sled(&dir.join(FOLDER))?;
+        db.insert(FORMAT_KEY, postcard::to_stdvec(&FORMAT)?)?;
+        db.insert(CHECK_KEY, sealer.check_value().as_bytes())?;
+        let mut survey = Survey::new();
+        for (key, value) in rows.iter().filter(|(key, _)| *key != TALLY_KEY) {
+            db.insert(key, &**value)?;
+        }
+        db.flush()?;
+        survey.add_all(&db, sealer)?;
+        Self::adopt(db, survey, dir, sealer).map(drop)
     }
 
     /// From format 1 or from nothing. What can be done again after a crash comes first, and the rest is one write.
@@ -241,7 +287,7 @@ impl StateFile {
         });
         let documents = changes.documents.iter().map(|((kind, id), document)| {
             let packed = document.as_ref().map(|document| Ok(postcard::to_stdvec(document)?));
-            ([DOCUMENT, kind.as_bytes(), b"/", id.as_bytes()].concat(), packed)
+            (document_key(kind, id), packed)
         });
         for (key, value) in subscriptions.chain(documents) {
             let value = value.map(|value| framed(&key, &value?)).transpose()?;
@@ -264,7 +310,7 @@ impl StateFile {
     }
 
     /// No key may be given twice. After an error the store has to be opened again.
-    pub fn commit(&mut self, rows: &[(Vec<u8>, Option<Vec<u8>>)]) -> Result<()> {
+    fn commit(&mut self, rows: &[(Vec<u8>, Option<Vec<u8>>)]) -> Result<()> {
         let mut batch = sled::Batch::default();
         for (key, new) in rows {
             let old = self.db.get(key)?;

@@ -1,22 +1,25 @@
 //! Reads all of a stopped router's data folder, says what is damaged, and on request salvages the rest.
 
+use std::fs::File;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
-use redb::{Builder, DatabaseError, ReadTransaction, ReadableDatabase};
+use redb::{Builder, DatabaseError, ReadTransaction, ReadableDatabase, ReadableTable};
 use rookery_actors::model::cursor::{Epochs, Position};
+use rookery_actors::model::event::Event;
 use rookery_actors::model::time::Moment;
 use serde::Serialize;
 
 use super::carving::{Carving, Stretch};
 use super::damaged::{Damaged, noticing_damage, split};
-use super::head_mark::HeadMark;
-use super::segment_file::{self, path_of, plain_opener};
-use super::state_salvage::Remains;
+use super::head_mark::{Extent, HeadMark};
+use super::segment_file::{self, BLOCKS, path_of, plain_opener};
+use super::state_salvage::{Kept, Lost, Remains, finish_replacement, has_replacement};
 use super::{EVENTS, HISTORY, INDEX, LOCK, UNFINISHED, lock, recovery, sealer_of, state_file, state_mark};
 use crate::files::{private_folder, private_scratch};
 use crate::secrets;
 use crate::secrets::Sealer;
+use crate::store::codec;
 
 /// How many ids one line lists.
 const NAMED: usize = 20;
@@ -24,9 +27,13 @@ const CACHE: usize = 16 * 1024 * 1024;
 
 #[derive(Default, Serialize)]
 pub struct Report {
-    /// Whole ones, after a salvage.
+    /// Those that are whole.
     pub events: u64,
+    /// Those that an earlier salvage or start has given up, and that only keep their place.
+    pub lost_earlier: u64,
     pub subscriptions: usize,
+    /// False for a state of format 1, in which nothing can show that the latest changes are lost.
+    pub is_state_checked: bool,
     pub findings: Vec<Finding>,
     /// Where a salvage has put the damaged files.
     pub set_aside: Option<PathBuf>,
@@ -55,6 +62,8 @@ pub fn verify(dir: &Path, salvages: bool) -> Result<Report> {
     let sealer = sealer_of(dir)?;
     secrets::find_admin_key(dir)?;
 
+    ensure!(salvages || !has_replacement(dir), "a repair was cut short; start Rookery, or run this with --salvage");
+    finish_replacement(dir)?;
     let mut verification = Verification { dir, salvages, report: Report::default() };
     let reach = verification.state(&sealer)?;
     verification.log(reach)?;
@@ -68,30 +77,43 @@ impl Verification<'_> {
     fn state(&mut self, sealer: &Sealer) -> Result<Position> {
         let mut remains = Remains::of(self.dir, sealer)?;
         self.report.subscriptions = remains.subscriptions();
-        let Some(damage) = remains.damage.take() else { return remains.reach(sealer) };
-        self.note(damage, losses_of_state(&remains));
+        self.report.is_state_checked = !matches!(remains.kept, Kept::Unvouched);
+        let reach = remains.reach(sealer)?;
+        let Some(damage) = remains.damage.take() else { return Ok(reach) };
+        self.note(damage, losses_of_state(&remains.kept));
         if self.salvages {
-            remains.replace(self.dir, &self.aside()?, sealer)?;
+            for file in [state_file::db_path(self.dir), self.dir.join(state_mark::NAME)] {
+                self.set_aside(&file)?;
+            }
+            remains.replace(self.dir, sealer)?;
         }
-        remains.reach(sealer)
+        Ok(reach)
     }
 
     fn log(&mut self, reach: Position) -> Result<()> {
         let dir = self.dir.join(EVENTS);
-        let head = HeadMark::read(&dir).max(reach);
+        let extent = HeadMark::read(&dir);
+        let head = extent.map_or(0, |extent| extent.head).max(reach);
         let stretches = recovery::stretches(&dir, head)?;
-        if stretches.is_empty() && head > 0 {
-            let damage = Damaged { file: dir.clone(), how: "its files are gone".into() };
-            self.note(damage, vec!["Every stored event. Those that were undelivered count as `expired`.".into()]);
+        if let Some(damage) = recovery::missing_files(&dir, &stretches, extent, head) {
+            self.note(damage, vec!["Those events. Any that were undelivered count as `expired`.".into()]);
             if self.salvages {
-                std::fs::create_dir_all(&dir)?;
-                segment_file::begin(&dir, head + 1, &Epochs::default(), &plain_opener())?;
+                let first = stretches.first().map_or(head + 1, |oldest| oldest.first);
+                if stretches.is_empty() {
+                    std::fs::create_dir_all(&dir)?;
+                    segment_file::begin(&dir, first, &Epochs::default(), &plain_opener())?;
+                }
+                let floor = extent.map(|extent| extent.floor).unwrap_or_default();
+                HeadMark::write(&dir, Extent { first, head, floor })?.set_first(first)?;
             }
         }
         for stretch in stretches {
             let path = path_of(&dir, stretch.first);
-            match read_whole(&path, |read| recovery::inspect(read, &path, stretch))? {
-                Ok((_, last)) => self.report.events += last + 1 - stretch.first,
+            match read_whole(&path, |read| count_events(read, &path, stretch))? {
+                Ok((all, lost)) => {
+                    self.report.events += all - lost;
+                    self.report.lost_earlier += lost;
+                }
                 Err(damage) => self.segment(&dir, stretch, damage)?,
             }
         }
@@ -114,8 +136,7 @@ impl Verification<'_> {
             losses.push("The validity of cursors: a client that brings one is told `truncated`.".into());
         }
         if self.salvages {
-            let name = damage.file.file_name().context("a file of the log has no name")?;
-            std::fs::copy(&damage.file, self.aside()?.join(name))?;
+            self.set_aside(&damage.file)?;
             carving.rewrite(dir, &carving.epochs.clone().unwrap_or_default(), &plain_opener())?;
         }
         self.note(damage, losses);
@@ -140,11 +161,24 @@ impl Verification<'_> {
         self.report.findings.push(Finding { file, damage: how, losses });
     }
 
-    fn aside(&mut self) -> Result<PathBuf> {
+    /// Keeps a copy of a file that is about to be replaced.
+    fn set_aside(&mut self, file: &Path) -> Result<()> {
+        let Some(name) = file.file_name().filter(|_| file.exists()) else { return Ok(()) };
         let folder = self.report.set_aside.get_or_insert_with(|| self.dir.join(format!("damaged-{}", Moment::now().0)));
         private_folder(folder)?;
-        Ok(folder.clone())
+        std::fs::copy(file, folder.join(name))?;
+        Ok(File::open(folder.join(name))?.sync_all()?)
     }
+}
+
+/// How many events a sound file has, and how many of those only keep the place of a lost one.
+fn count_events(read: &ReadTransaction, path: &Path, stretch: Stretch) -> Result<(u64, u64)> {
+    let (_, last) = recovery::inspect(read, path, stretch)?;
+    let mut lost = 0;
+    for row in read.open_table(BLOCKS)?.iter()? {
+        lost += codec::unpack_events(row?.1.value()).filter(Event::is_damaged).count() as u64;
+    }
+    Ok((last + 1 - stretch.first, lost))
 }
 
 /// Has redb verify every page. A file that was not closed needs a repair for that, which a copy gets.
@@ -162,19 +196,27 @@ fn read_whole<T>(path: &Path, look: impl FnOnce(&ReadTransaction) -> Result<T>) 
     split(read).with_context(|| format!("cannot read {}", path.display()))
 }
 
-fn losses_of_state(remains: &Remains) -> Vec<String> {
-    let Remains {
-        lost_subscriptions: subscriptions, lost_documents: documents, doubtful, repeats, is_unvouched, ..
-    } = remains;
+fn losses_of_state(kept: &Kept) -> Vec<String> {
+    const TOKENS: &str = "An external issuer's tokens from before now are refused.";
+    let Lost { subscriptions, documents, doubtful } = match kept {
+        Kept::All => return Vec::new(),
+        Kept::Nothing => return vec![format!("Every subscription, login and key. {TOKENS}")],
+        Kept::Unvouched => {
+            return vec![format!("Perhaps its latest changes. Check that revoked keys are still gone. {TOKENS}")];
+        }
+        Kept::Some(lost) => lost,
+    };
     let losses = [
         (
             *subscriptions > 0,
             format!("Subscriptions: at least {subscriptions}. Each is back when its client renews it."),
         ),
-        (*documents > 0, format!("Logins, keys and other records: at least {documents}. Make them again.")),
+        (
+            *documents > 0,
+            format!("Logins, keys and other records: at least {documents}. Make those keys again. {TOKENS}"),
+        ),
         (!doubtful.is_empty(), format!("Among those may be {}.", list(doubtful))),
-        (*repeats, "The latest progress of deliveries, so events are sent again.".into()),
-        (*is_unvouched, "The proof that it has its latest changes. Check that revoked keys are still gone.".into()),
+        (true, "The latest progress of deliveries, so events are sent again.".into()),
     ];
     losses.into_iter().filter_map(|(is_lost, loss)| is_lost.then_some(loss)).collect()
 }

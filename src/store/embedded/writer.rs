@@ -14,12 +14,12 @@ use rookery_actors::store::{Bounds, StoreError, StoreResult};
 use rookery_actors::supervisor::Supervisor;
 use tokio::sync::oneshot;
 
-use super::damaged::Damaged;
+use super::damaged::fatal_if_damaged;
 use super::index::Sweep;
 use super::log::Files;
 use crate::store::SEGMENTS_PER_RETENTION;
 use crate::store::batch::{Append, Batch};
-use crate::store::stamp::{SteadyClock, stamp};
+use crate::store::stamp::Stamper;
 
 /// A file is sealed at this size, which bounds the repair after a crash.
 const SEGMENT_BYTES: usize = 128 * 1024 * 1024;
@@ -41,13 +41,12 @@ pub struct Writer {
     files: Arc<Files>,
     supervisor: Supervisor,
     indexer: (flume::Sender<()>, JoinHandle<()>),
-    /// When the latest event was accepted.
-    accepted_at: Moment,
-    steady_clock: SteadyClock,
-    /// When the first event of the open file was accepted, and about how large that file is.
+    stamper: Stamper,
+    floor: Moment,
+    /// When the open file got its first event, and about how large it is.
     open_since: Option<Moment>,
     open_bytes: usize,
-    /// A failed commit may have left events beyond the head.
+    /// While it is failing, the last commit may have left events beyond the head.
     failure_log: FailureLog,
 }
 
@@ -60,14 +59,18 @@ impl Writer {
         let indexer = supervisor.thread("log-index", move || keep_index(&indexed, &wakes))?;
         let time_of = |position| anyhow::Ok(files.get(position)?.map(|event| event.accepted_at));
         let head = files.bounds.borrow().head;
-        let (accepted_at, open_since) = (time_of(head)?.unwrap_or_default(), time_of(files.segments.firsts().1)?);
+        let floor = match files.segments.floor() {
+            Moment(0) => time_of(head)?.filter(|time| *time != Moment::NEVER).unwrap_or_default(),
+            floor => floor,
+        };
+        let open_since = time_of(files.segments.firsts().1)?;
         let writer = Self {
             open_bytes: files.segments.bytes().0 as usize,
             files,
             supervisor: supervisor.clone(),
             indexer: (wake, indexer),
-            accepted_at,
-            steady_clock: SteadyClock::start(Moment::now(), accepted_at),
+            stamper: Stamper::new(Moment::now()),
+            floor,
             open_since,
             failure_log: FailureLog::new("writing the event log"),
         };
@@ -137,13 +140,13 @@ impl Writer {
         positions.dedup();
         let known: Vec<_> =
             positions.into_iter().filter_map(|position| files.envelope(position).transpose()).collect::<Result<_>>()?;
-        self.accepted_at = stamp(Moment::now(), self.accepted_at, self.steady_clock.now());
-        let events = batch.place(&known, head, &files.epochs, self.accepted_at);
+        let now = Moment::now();
+        let events = batch.place(&known, head, &files.epochs, self.stamper.stamp(now, &mut self.floor));
         if events.is_empty() {
             return Ok(());
         }
         self.write(&events)?;
-        self.open_since = Some(self.open_since.unwrap_or(Moment::NEVER).min(self.accepted_at));
+        self.open_since.get_or_insert(now);
         self.open_bytes += events.iter().map(|event| event.weight()).sum::<usize>();
         if files.index.add(events.iter().map(Arc::as_ref)) > 0 {
             let _ = self.indexer.0.try_send(());
@@ -155,11 +158,8 @@ impl Writer {
 
     fn write(&mut self, events: &[Arc<rookery_actors::model::event::Event>]) -> Result<()> {
         let head = self.files.bounds.borrow().head;
-        let result = self.files.segments.write(head, events, self.failure_log.is_failing());
-        if let Some(damage) = result.as_ref().err().and_then(|error| error.downcast_ref::<Damaged>()) {
-            self.supervisor.fail(damage.to_string());
-        }
-        let result = result.map_err(Cause::new);
+        let result = self.files.segments.write(head, events, self.failure_log.is_failing(), self.floor);
+        let result = fatal_if_damaged(result, &self.supervisor).map_err(Cause::new);
         self.failure_log.note(&result);
         *self.files.write_error.lock() = result.clone().err().map(StoreError::Failed);
         Ok(result?)
@@ -182,7 +182,9 @@ impl Writer {
             std::mem::replace(&mut bounds.trimmed, through) < through
         });
         let trimmed = self.files.bounds.borrow().trimmed;
+        fatal_if_damaged(self.files.segments.require_open_file(), &self.supervisor)?;
         self.files.segments.trim(trimmed)?;
+        self.open_since = self.open_since.map(|since| since.min(Moment::now()));
         let age = self.open_since.map(|since| Moment::now().since(since));
         if age.is_some_and(|age| age >= self.files.settings.retention / SEGMENTS_PER_RETENTION) {
             self.roll()?;

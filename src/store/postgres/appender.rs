@@ -19,11 +19,9 @@ use super::database::{Database, keep_if_sound, query};
 use super::log::{BLOCKS, Head, PostgresLog, events_in, positions_in};
 use crate::store::batch::{Append, Batch};
 use crate::store::codec::{BLOCK_BYTES, first_envelope, pack_events};
-use crate::store::stamp::stamp;
 use crate::store::{ROW_POSITIONS, require_within};
 
-const LOCK: &str = "SELECT *, incarnation = incarnation() AS is_same_incarnation,
-                    (extract(epoch FROM clock_timestamp()) * 1000)::int8 AS now FROM log FOR UPDATE";
+const LOCK: &str = "SELECT *, incarnation = incarnation() AS is_same_incarnation FROM log FOR UPDATE";
 const KNOWN_IDS: &str =
     "SELECT found FROM postings, unnest(positions) AS found WHERE index_key = ANY($1) AND found > $2";
 /// The first `$2` bytes of the first block that ends after the position `$1`, and whether that is all of it.
@@ -74,13 +72,12 @@ async fn commit(
     node: i64,
     batch: &mut Batch,
 ) -> Result<StoreResult<(Head, Vec<Arc<Event>>)>> {
-    let (mut accepted_at, mut is_same_incarnation) = (Moment(0), true);
+    let (mut floor, mut is_same_incarnation) = (Moment(0), true);
     let lock = async {
         let (begun, rows) = tokio::join!(biased; connection.batch_execute("BEGIN"), query(connection, LOCK, &[]));
         let row = begun.map_err(Into::into).and(rows).and_then(|mut rows| rows.pop().context("the log has no head"));
         let row = row.map_err(StoreError::failed)?;
-        let time = |column| Moment(row.get::<_, i64>(column) as u64);
-        accepted_at = stamp(Moment::now(), time("accepted_at"), time("now"));
+        floor = Moment(row.get::<_, i64>("accepted_at") as u64);
         is_same_incarnation = row.get("is_same_incarnation");
         Head::of(&row)
     };
@@ -110,12 +107,12 @@ async fn commit(
     positions.dedup();
     let known = envelopes(log, connection, &positions).await?;
 
-    let events = batch.place(&known, head.bounds.head, &head.epochs, accepted_at);
+    let events = batch.place(&known, head.bounds.head, &head.epochs, log.stamper.stamp(Moment::now(), &mut floor));
     head.bounds.head += events.len() as u64;
     // Prepared beforehand, the insert is sent ahead of the commit without waiting for an answer between.
     connection.prepare_cached(INSERT).await?;
     let finish = format!("NOTIFY rookery_log, '{node}'; COMMIT");
-    let rows = Rows::of(&events)?;
+    let rows = Rows::of(&events, floor)?;
     let (inserted, finished) = tokio::join!(biased; rows.insert(connection), connection.batch_execute(&finish));
     inserted?;
     finished?;
@@ -155,7 +152,8 @@ async fn envelopes(log: &PostgresLog, connection: &Object, positions: &[Position
 /// Consecutive events as they are stored.
 #[derive(Default)]
 pub struct Rows {
-    accepted_at: i64,
+    /// Of the stamps. Its column is `accepted_at`.
+    floor: i64,
     /// The last position of each, and its bytes.
     blocks: (Vec<i64>, Vec<Vec<u8>>),
     /// The key of each, its last position, and all of its positions as an array literal.
@@ -163,9 +161,9 @@ pub struct Rows {
 }
 
 impl Rows {
-    pub fn of(events: &[Arc<Event>]) -> Result<Self> {
-        let accepted_at = events.last().map_or(0, |event| bigint(event.accepted_at.0));
-        let (mut rows, mut index) = (Self { accepted_at, ..Self::default() }, FxHashMap::<Key, Vec<i64>>::default());
+    pub fn of(events: &[Arc<Event>], floor: Moment) -> Result<Self> {
+        let (mut rows, mut index) =
+            (Self { floor: bigint(floor.0), ..Self::default() }, FxHashMap::<Key, Vec<i64>>::default());
         pack_events(events, |events, block| {
             rows.blocks.extend(events.last().map(|last| (bigint(last.position), block.to_vec())));
             Ok(())
@@ -187,10 +185,8 @@ impl Rows {
 
     /// Adds the events to the open segment and moves the head behind them. The caller holds the head's lock.
     pub async fn insert(&self, connection: &Object) -> Result<()> {
-        let Self { accepted_at, blocks: (ends, blocks), postings: (keys, lasts, positions) } = self;
+        let Self { floor, blocks: (ends, blocks), postings: (keys, lasts, positions) } = self;
         let bytes = bigint(blocks.iter().map(Vec::len).sum::<usize>());
-        query(connection, INSERT, &[&ends.last(), accepted_at, &bytes, ends, blocks, keys, lasts, positions])
-            .await
-            .map(drop)
+        query(connection, INSERT, &[&ends.last(), floor, &bytes, ends, blocks, keys, lasts, positions]).await.map(drop)
     }
 }

@@ -12,6 +12,7 @@ use rookery_actors::model::cursor::{Epochs, Position};
 use rookery_actors::model::event::Event;
 use rookery_actors::model::history::Entry;
 use rookery_actors::model::key::Key;
+use rookery_actors::model::time::Moment;
 use rookery_actors::store::{Appended, Bounds, EventLog, Order, StoreError, StoreResult};
 use rookery_actors::supervisor::Supervisor;
 use tokio::sync::{mpsc, watch};
@@ -25,11 +26,15 @@ use crate::store::batch::{Append, Waiting};
 use crate::store::codec::{HistoryPage, HistoryRow, pack_history, unpack_events};
 use crate::store::damage::Damage;
 use crate::store::recent::Recent;
+use crate::store::stamp::Stamper;
 use crate::store::{ROW_POSITIONS, SEGMENTS_PER_RETENTION, first_positions, upgrade};
 
-/// The first `$2` blocks that end after the position `$1`.
-pub const BLOCKS: &str =
-    "SELECT packed, last_position FROM events WHERE last_position > $1 ORDER BY last_position LIMIT $2";
+/// The first `$2` blocks that end after the position `$1`, but no more once they have 1 MiB.
+pub const BLOCKS: &str = "
+    SELECT packed, last_position FROM (
+        SELECT *, sum(length(packed)) OVER (ORDER BY last_position) - length(packed) AS bytes_before
+        FROM (SELECT packed, last_position FROM events WHERE last_position > $1 ORDER BY last_position LIMIT $2) AS next
+    ) AS summed WHERE bytes_before < 1048576 ORDER BY last_position";
 pub const RECORD: &str = "
     WITH added AS (
         INSERT INTO history SELECT *, sha256(packed)
@@ -71,6 +76,7 @@ pub struct PostgresLog {
     pub(super) settings: Storage,
     pub(super) recent: Recent,
     pub(in crate::store) damage: Damage,
+    pub(super) stamper: Stamper,
     bounds: watch::Sender<Bounds>,
     epochs: RwLock<Arc<Epochs>>,
     /// Held to move the head, so that `recent` gets events in order.
@@ -95,6 +101,7 @@ impl PostgresLog {
             settings: settings.clone(),
             recent: Recent::new(settings.cache.0 as usize),
             damage: Damage::new(),
+            stamper: Stamper::new(Moment::now()),
             bounds: watch::Sender::new(bounds),
             epochs: RwLock::new(epochs.into()),
             following: Default::default(),

@@ -3,6 +3,7 @@
 use anyhow::{Result, ensure};
 use futures_util::stream::iter;
 use futures_util::{StreamExt, TryFutureExt, TryStreamExt};
+use rookery_actors::model::time::Moment;
 use rookery_actors::store::{Bounds, EventLog, SubscriptionWrite};
 
 use super::appender::Rows;
@@ -42,7 +43,7 @@ pub async fn migrate(from: &Embedded, url: &str) -> Result<(u64, usize)> {
     while copied < head {
         let events = from.log.read(copied, usize::MAX).await?;
         ensure!(!events.is_empty(), "the event log lacks position {}", copied + 1);
-        database.in_time(Rows::of(&events)?.insert(&connection)).await?;
+        database.in_time(Rows::of(&events, Moment::now())?.insert(&connection)).await?;
         copied += events.len() as u64;
     }
     let mut copied = trimmed;

@@ -29,9 +29,10 @@ const FIXED_FOR: Duration = Duration::from_millis(200);
 const FIXED_DOCUMENTS: usize = 10_000;
 const SAVED: &str =
     "SELECT id, sealed, progress, routed FROM subscriptions JOIN partitions ON number = partition_number";
-const DOCUMENTS: &str = "SELECT tags, body, checksum = sha256(id || body), kind, id FROM documents";
-pub const INSERT_DOCUMENT: &str =
-    "INSERT INTO documents VALUES ($1, $2, $3, $4, sha256($2::bytea || $4::bytea)) ON CONFLICT DO NOTHING RETURNING 1";
+const DOCUMENTS: &str =
+    "SELECT tags, body, checksum = document_checksum(kind, id, tags, body), kind, id FROM documents";
+pub const INSERT_DOCUMENT: &str = "INSERT INTO documents VALUES ($1, $2, $3, $4, document_checksum($1, $2, $3, $4))
+                                   ON CONFLICT DO NOTHING RETURNING 1";
 
 type Copies = Cache<(&'static str, String), (Instant, Arc<Document>)>;
 
@@ -51,10 +52,10 @@ fn pack(progress: Option<&Progress>) -> Result<Option<Vec<u8>>> {
 }
 
 /// Logs too, since a request that meets the row is told only that storage has failed.
-fn damaged(table: &str, id: &[u8], what: impl Display) -> StoreError {
+fn damaged(what: impl Display, rows: impl Display, id: &[u8]) -> StoreError {
     let message = format!(
-        "{what} is damaged; restore its row from a backup, or give it up with \
-         DELETE FROM rookery.{table} WHERE id = '\\x{}'",
+        "{what} is damaged; restore its row from a backup, or else repeat any revocation that it held after \
+         DELETE FROM rookery.{rows} id = '\\x{}'",
         hex::encode(id)
     );
     tracing::error!("{message}");
@@ -65,7 +66,8 @@ fn damaged(table: &str, id: &[u8], what: impl Display) -> StoreError {
 fn document_in(row: &Row) -> StoreResult<Arc<Document>> {
     if !row.get::<_, bool>(2) {
         let (kind, id): (&str, &[u8]) = (row.get(3), row.get(4));
-        return Err(damaged("documents", id, format_args!("the {kind} {:?}", String::from_utf8_lossy(id))));
+        let (what, kind) = (format!("the {kind} {:?}", String::from_utf8_lossy(id)), kind.replace('\'', "''"));
+        return Err(damaged(what, format_args!("documents WHERE kind = '{kind}' AND"), id));
     }
     let text = |bytes| String::from_utf8(bytes).map_err(StoreError::failed);
     let tags = row.get::<_, Vec<Vec<u8>>>(0).into_iter().map(text).collect::<StoreResult<_>>()?;
@@ -110,7 +112,7 @@ impl PostgresState {
         let id = SubscriptionId(row.get::<_, &[u8]>(0).try_into().map_err(StoreError::failed)?);
         codec::open_subscription(&self.sealer, id, row.get(1))
             .map(Arc::new)
-            .map_err(|_| damaged("subscriptions", &id.0, id))
+            .map_err(|_| damaged(id, "subscriptions WHERE", &id.0))
     }
 
     fn saved_of(&self, row: &Row) -> StoreResult<Saved> {
@@ -234,7 +236,7 @@ impl StateStore for PostgresState {
             (None, None) => return Ok(self.document(kind, &id).await?.is_none()),
             (None, Some((tags, body))) => database.query(INSERT_DOCUMENT, &[&kind, &key, &tags, &body]).await?,
             (Some(old), Some((tags, body))) => {
-                let sql = "UPDATE documents SET tags = $4, body = $5, checksum = sha256(id || $5)
+                let sql = "UPDATE documents SET tags = $4, body = $5, checksum = document_checksum(kind, id, $4, $5)
                            WHERE kind = $1 AND id = $2 AND body = $3 RETURNING 1";
                 database.query(sql, &[&kind, &key, &old, &tags, &body]).await?
             }

@@ -4,37 +4,61 @@ use std::cmp::Ordering;
 use std::ops::Deref;
 use std::sync::OnceLock;
 
+use rustc_hash::FxHashSet;
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use xxhash_rust::xxh3::xxh3_64;
 
 use crate::model::json;
-use crate::model::limits::ARGUMENT_BYTES;
+use crate::model::limits::{ARGUMENT_BYTES, READ_VALUES};
 use crate::model::shape::Shape;
 
 /// A payload value or an argument, as canonical JSON text.
 pub type Term = Box<str>;
+
+const SHORT_LIST: usize = 3;
 
 /// A payload's values at one field, sorted as text.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Terms {
     sorted: Box<[Term]>,
-    /// The least and the greatest number, found once for all the subscriptions that ask.
+    /// Made once, for all the subscriptions that ask.
     #[serde(skip)]
-    extremes: OnceLock<Box<[Term]>>,
+    summary: OnceLock<Box<Summary>>,
+}
+
+/// What makes a long list quick to compare.
+#[derive(Clone, Debug)]
+struct Summary {
+    /// The least and the greatest number.
+    extremes: Vec<Term>,
+    hashes: FxHashSet<u64>,
 }
 
 impl Terms {
-    /// Those that decide whether any is within a bound.
-    fn extremes(&self) -> &[Term] {
-        if self.len() <= 2 {
-            return self;
-        }
-        self.extremes.get_or_init(|| {
+    /// `None` for a list that is short.
+    fn summary(&self) -> Option<&Summary> {
+        let summarize = || {
             let numbers = || self.iter().filter(|term| term.parse::<f64>().is_ok());
             let order = |a: &&Term, b: &&Term| compare(a, b).unwrap_or(Ordering::Equal);
-            numbers().min_by(order).into_iter().chain(numbers().max_by(order)).cloned().collect()
-        })
+            let extremes = numbers().min_by(order).into_iter().chain(numbers().max_by(order)).cloned().collect();
+            Box::new(Summary { extremes, hashes: self.iter().map(|term| xxh3_64(term.as_bytes())).collect() })
+        };
+        (self.len() > SHORT_LIST).then(|| &**self.summary.get_or_init(summarize))
+    }
+
+    /// Those that decide whether any is within a bound.
+    fn extremes(&self) -> &[Term] {
+        self.summary().map_or(self, |summary| &summary.extremes)
+    }
+
+    /// `given` is sorted.
+    fn has_any(&self, given: &[Term]) -> bool {
+        let Some(summary) = (self.len() > given.len()).then(|| self.summary()).flatten() else {
+            return self.iter().any(|term| given.binary_search(term).is_ok());
+        };
+        given.iter().any(|term| summary.hashes.contains(&xxh3_64(term.as_bytes())) && self.binary_search(term).is_ok())
     }
 }
 
@@ -75,16 +99,14 @@ impl Op {
 
     /// Compares the payload's values with the argument's, which are sorted.
     pub fn holds(self, found: &Terms, given: &[Term]) -> bool {
-        let (fewer, more) = if found.len() < given.len() { (&**found, given) } else { (given, &**found) };
-        let is_shared = || fewer.iter().any(|term| more.binary_search(term).is_ok());
         let within = |beyond| {
             let is_within =
                 |term: &Term| given.iter().all(|bound| compare(term, bound).is_some_and(|order| order != beyond));
             found.extremes().iter().any(is_within)
         };
         match self {
-            Self::Equals | Self::AnyOf => is_shared(),
-            Self::NoneOf => !is_shared(),
+            Self::Equals | Self::AnyOf => found.has_any(given),
+            Self::NoneOf => !found.has_any(given),
             Self::Min => within(Ordering::Less),
             Self::Max => within(Ordering::Greater),
         }
@@ -173,13 +195,13 @@ impl Field {
             terms.retain(|term| term.len() <= ARGUMENT_BYTES);
             terms.sort_unstable();
             terms.dedup();
-            Terms { sorted: terms.into(), extremes: OnceLock::new() }
+            Terms { sorted: terms.into(), summary: OnceLock::new() }
         })
     }
 
-    /// The same, from the text of a payload that has been accepted.
+    /// The same, from the text of a payload that has been accepted. `None` too if ingest would now refuse it for its size.
     pub fn values_in(&self, payload: &str) -> Option<Terms> {
-        let mut room = usize::MAX;
+        let mut room = READ_VALUES;
         self.values(&Shape::default().with_pointer(&self.pointer).parse(payload, &mut room).ok()?)
     }
 }

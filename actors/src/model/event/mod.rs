@@ -175,7 +175,7 @@ impl Event {
     /// The keys by which selectors find this event.
     pub fn keys(&self) -> impl Iterator<Item = Key> {
         let type_key = key::of_type(&self.workspace, &self.name);
-        let layout_key = key::of_layout(type_key, self.fields.iter().map(|(pointer, _)| pointer.as_str()));
+        let layout_key = key::of_layout(type_key, self.layout());
         let value_keys = self.fields.iter().flat_map(move |(pointer, terms)| {
             terms.as_deref().unwrap_or_default().iter().map(move |term| key::of_value(type_key, pointer, term))
         });
@@ -187,9 +187,14 @@ impl Event {
         self.has_source_id.then(|| key::of_id(key::of_type(&self.workspace, &self.name), self.id.as_str()))
     }
 
-    /// How many values its filters have read.
-    pub fn filter_values(&self) -> usize {
-        self.terms().map(<[Term]>::len).sum()
+    /// How many values its filters have read beyond one in each field.
+    pub fn listed_values(&self) -> usize {
+        self.terms().map(|terms| terms.len().saturating_sub(1)).sum()
+    }
+
+    /// The fields that its type's filters read when it was accepted.
+    pub fn layout(&self) -> impl Iterator<Item = &str> {
+        self.fields.iter().map(|(pointer, _)| pointer.as_str())
     }
 
     fn terms(&self) -> impl Iterator<Item = &[Term]> {

@@ -16,6 +16,11 @@ ALTER TABLE history ADD COLUMN checksum bytea;
 UPDATE history SET checksum = sha256(packed);
 ALTER TABLE history ALTER checksum SET NOT NULL;
 
+CREATE FUNCTION document_checksum(_kind text, _id bytea, _tags bytea[], _body bytea) RETURNS bytea
+LANGUAGE sql STABLE AS $$
+    SELECT sha256(convert_to(_kind, 'UTF8') || _id || array_send(_tags) || _body)
+$$;
+
 ALTER TABLE documents ADD COLUMN checksum bytea;
-UPDATE documents SET checksum = sha256(id || body);
+UPDATE documents SET checksum = document_checksum(kind, id, tags, body);
 ALTER TABLE documents ALTER checksum SET NOT NULL;
