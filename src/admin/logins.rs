@@ -4,11 +4,12 @@ use std::collections::BTreeMap;
 
 use actix_web::web::{Data, Json, Path, Payload, Query};
 use actix_web::{HttpRequest, HttpResponse, delete, get, patch, post};
+use rookery_actors::model::dialect::Dialect;
 use rookery_actors::model::json::excerpt;
 use rookery_actors::model::login::Login;
 use rookery_actors::model::scope::is_scope;
 use rookery_actors::model::time::Moment;
-use serde::{Deserialize, Serialize};
+use serde::{Deserialize, Deserializer, Serialize};
 use serde_json::Value;
 use utoipa::{IntoParams, ToSchema};
 
@@ -31,13 +32,31 @@ pub struct NewLogin {
     pub organization: Option<String>,
     /// Filters that the login must give, each with the values that it may give.
     #[schema(value_type = Option<Object>)]
-    pub only: Option<BTreeMap<String, Vec<Value>>>,
+    pub only: Option<Pins>,
+    /// `draft` or `final`, for a client that does not say which it speaks.
+    #[schema(value_type = Option<String>)]
+    pub dialect: Option<Dialect>,
 }
 
-#[derive(Deserialize, ToSchema)]
-#[serde(deny_unknown_fields)]
-pub struct Scopes {
-    pub scopes: Vec<String>,
+pub type Pins = BTreeMap<String, Vec<Value>>;
+
+/// What is given replaces what the login has, and the rest stays.
+#[derive(Default, Deserialize, ToSchema)]
+#[serde(default, deny_unknown_fields)]
+pub struct LoginChange {
+    pub scopes: Option<Vec<String>>,
+    /// `{}` removes the pins.
+    #[schema(value_type = Option<Object>)]
+    pub only: Option<Pins>,
+    /// `draft` or `final`. `null` removes it.
+    #[serde(deserialize_with = "given")]
+    #[schema(value_type = Option<String>)]
+    pub dialect: Option<Option<Dialect>>,
+}
+
+/// Tells `null` from a member that is absent.
+fn given<'de, D: Deserializer<'de>>(member: D) -> Result<Option<Option<Dialect>>, D::Error> {
+    Option::deserialize(member).map(Some)
 }
 
 #[derive(Serialize, ToSchema)]
@@ -48,7 +67,8 @@ pub struct LoginView {
     pub organization: String,
     pub scopes: Vec<String>,
     #[schema(value_type = Object)]
-    pub only: BTreeMap<String, Vec<Value>>,
+    pub only: Pins,
+    pub dialect: Option<&'static str>,
     /// For an OAuth grant: the login whose key made it.
     pub parent: Option<String>,
     /// For a login from an external issuer.
@@ -59,7 +79,9 @@ pub struct LoginView {
 
 impl From<Login> for LoginView {
     fn from(login: Login) -> Self {
-        let Login { id, name, workspace, organization, scopes, only, parent, subject, client, created_at, .. } = login;
+        let Login {
+            id, name, workspace, organization, scopes, only, dialect, parent, subject, client, created_at, ..
+        } = login;
         Self {
             id,
             name,
@@ -67,6 +89,7 @@ impl From<Login> for LoginView {
             organization,
             scopes,
             only,
+            dialect: dialect.map(Dialect::name),
             parent,
             subject,
             client: client.map(|client| client.name),
@@ -114,6 +137,7 @@ pub async fn create(app: &App, operator: &Operator, new: NewLogin) -> Result<Cre
         organization: organization.into(),
         scopes,
         only,
+        dialect: new.dialect,
         created_at,
         ..Login::default()
     };
@@ -151,14 +175,25 @@ async fn find(app: &App, operator: &Operator, id: &str) -> Result<Login, Problem
     })
 }
 
-pub async fn set_scopes(app: &App, operator: &Operator, id: &str, scopes: Vec<String>) -> Result<LoginView, Problem> {
-    let scopes = checked_scopes(scopes)?;
-    if find(app, operator, id).await?.subject.is_some() {
+pub async fn change(app: &App, operator: &Operator, id: &str, change: LoginChange) -> Result<LoginView, Problem> {
+    let (LoginChange { scopes, only, dialect }, login) = (change, find(app, operator, id).await?);
+    let scopes = scopes.map(checked_scopes).transpose()?;
+    if login.subject.is_some() && (scopes.is_some() || only.is_some()) {
         return Err(Problem::unprocessable(
-            "This login has the scopes of its latest token; change them at the issuer, or revoke it.",
+            "This login has the scopes and pins of its latest token; change them at the issuer, or revoke it.",
         ));
+    } else if let Some(parent) = login.parent.filter(|_| only.is_some()) {
+        return Err(Problem::unprocessable(format!(
+            "A grant has the pins of its key's login; change those of {parent}."
+        )));
     }
-    app.router.logins.change(id, move |login| Some(Login { scopes: scopes.clone(), ..login? })).await?;
+    let apply = move |login: Login| Login {
+        scopes: scopes.clone().unwrap_or(login.scopes),
+        only: only.clone().unwrap_or(login.only),
+        dialect: dialect.unwrap_or(login.dialect),
+        ..login
+    };
+    app.router.logins.change(id, move |login| login.map(&apply)).await?;
     Ok(find(app, operator, id).await?.into())
 }
 
@@ -206,8 +241,8 @@ pub async fn list_logins(
     list(&app, &operator, &filter, &paging).await.map(Json)
 }
 
-/// Replace a login's scopes; its subscriptions obey before this returns
-#[utoipa::path(tag = "logins", request_body = Scopes, responses((status = 200, body = LoginView)))]
+/// Change a login's scopes, pins or dialect; its subscriptions obey before this returns
+#[utoipa::path(tag = "logins", request_body = LoginChange, responses((status = 200, body = LoginView)))]
 #[patch("/api/logins/{id}")]
 pub async fn change_login(
     app: Data<App>,
@@ -216,7 +251,7 @@ pub async fn change_login(
     request: HttpRequest,
     body: Payload,
 ) -> Result<Json<LoginView>, Problem> {
-    set_scopes(&app, &operator, &id, app.bodies.json::<Scopes>(&request, body).await?.scopes).await.map(Json)
+    change(&app, &operator, &id, app.bodies.json(&request, body).await?).await.map(Json)
 }
 
 /// Revoke a login and the OAuth grants made with its key

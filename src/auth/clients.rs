@@ -12,6 +12,7 @@ use rookery_actors::model::url::CallbackUrl;
 use rookery_actors::store::{Directory, Record, StoreResult};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
+use sha2::{Digest, Sha256};
 use url::Url;
 
 use super::throttle;
@@ -21,10 +22,12 @@ use crate::context::App;
 use crate::web::problem::Problem;
 use crate::web::state;
 
+pub const SECRET_METHODS: [&str; 2] = ["client_secret_post", "client_secret_basic"];
 const PER_MINUTE: u64 = 30;
 /// Registered clients through which nobody has signed in yet. The oldest makes room for the next.
 const UNUSED_CLIENTS: usize = 2000;
-const REDIRECT_URIS: usize = 10;
+/// All of one client's redirect URIs, and each.
+const URIS_BYTES: usize = 12 * 1024;
 const URI_BYTES: usize = 1024;
 const DOCUMENT_BYTES: usize = 16 * 1024;
 const DOCUMENT_TIMEOUT: Duration = Duration::from_secs(5);
@@ -35,6 +38,8 @@ pub struct Application {
     pub id: String,
     pub client: Client,
     redirect_uris: Vec<String>,
+    #[serde(default)]
+    pub secret_hash: Option<String>,
     is_used: bool,
 }
 
@@ -62,20 +67,25 @@ fn redirect_uri(text: &str) -> Option<Url> {
     }
 }
 
+pub fn hash_of_secret(secret: &str) -> String {
+    hex::encode(Sha256::digest(secret))
+}
+
 impl Application {
+    /// A redirect URI that cannot be used is left out, since the client may never ask for it.
     fn new(id: String, metadata: &Value) -> Result<Self, String> {
-        let uris = metadata["redirect_uris"].as_array().filter(|uris| (1..=REDIRECT_URIS).contains(&uris.len()));
-        let uris = uris.and_then(|uris| {
-            uris.iter().map(|uri| uri.as_str().filter(|uri| redirect_uri(uri).is_some()).map(String::from)).collect()
-        });
-        let fault = || {
-            format!(
-                "`redirect_uris` must have 1 to {REDIRECT_URIS} URIs without a fragment, each HTTPS, loopback HTTP or an application's own scheme."
-            )
-        };
-        let client =
-            Client::new(metadata["client_name"].as_str().unwrap_or("An unnamed client"), metadata["logo_uri"].as_str());
-        Ok(Self { id, client, redirect_uris: uris.ok_or_else(fault)?, is_used: false })
+        let given = &metadata["redirect_uris"];
+        let given =
+            given.as_array().map_or(std::slice::from_ref(given), Vec::as_slice).iter().filter_map(Value::as_str);
+        let redirect_uris: Vec<_> = given.filter(|uri| redirect_uri(uri).is_some()).map(String::from).collect();
+        if !(1..=URIS_BYTES).contains(&redirect_uris.iter().map(String::len).sum::<usize>()) {
+            return Err(format!(
+                "`redirect_uris` needs a URI without a fragment that is HTTPS, loopback HTTP or an application's own scheme, and may have {URIS_BYTES} bytes of them."
+            ));
+        }
+        let name = metadata["client_name"].as_str().filter(|name| !name.trim().is_empty());
+        let client = Client::new(name.unwrap_or("An unnamed client"), metadata["logo_uri"].as_str());
+        Ok(Self { id, client, redirect_uris, secret_hash: None, is_used: false })
     }
 
     /// The registered URI that a request names. A native application picks its loopback port each time (RFC 8252).
@@ -151,8 +161,12 @@ pub async fn find(app: &App, request: &HttpRequest, id: &str) -> Result<Applicat
 pub async fn register(app: Data<App>, request: HttpRequest, payload: Payload) -> Result<HttpResponse, OAuthError> {
     throttle::spend(&app, &request, "registrations", PER_MINUTE).await?;
     let metadata: Value = app.open_bodies.json(&request, payload).await?;
-    let application = Application::new(crate::keys::new_id("cli"), &metadata)
+    let mut application = Application::new(crate::keys::new_id("cli"), &metadata)
         .map_err(|fault| OAuthError::new("invalid_redirect_uri", &fault))?;
+    // Some clients give up unless they get the method that they have asked for.
+    let method = metadata["token_endpoint_auth_method"].as_str().filter(|method| SECRET_METHODS.contains(method));
+    let secret = method.map(|_| crate::secrets::random_token());
+    application.secret_hash = secret.as_deref().map(hash_of_secret);
     let directory = app.router.directory();
     let unused = directory.all::<Application>(&["unused".into()]).await?;
     for oldest in &unused[..unused.len().saturating_sub(UNUSED_CLIENTS - 1)] {
@@ -163,14 +177,18 @@ pub async fn register(app: Data<App>, request: HttpRequest, payload: Payload) ->
             .await?;
     }
     directory.put(&application).await?;
-    let registered = json!({
+    let mut registered = json!({
         "client_id": application.id,
         "client_id_issued_at": Moment::now().seconds(),
         "client_name": application.client.name,
         "redirect_uris": application.redirect_uris,
         "grant_types": ["authorization_code", "refresh_token"],
         "response_types": ["code"],
-        "token_endpoint_auth_method": "none",
+        "token_endpoint_auth_method": method.unwrap_or("none"),
     });
+    if let Some(secret) = secret {
+        registered["client_secret"] = secret.into();
+        registered["client_secret_expires_at"] = 0.into();
+    }
     Ok(answer(StatusCode::CREATED, &registered))
 }

@@ -119,9 +119,7 @@ async fn try_ask(app: &App, request: &HttpRequest) -> Result<HttpResponse, Probl
     if query.get("code_challenge_method") != "S256" || query.get("code_challenge").len() != 43 {
         return refuse("invalid_request", "PKCE is required: send code_challenge, with code_challenge_method S256.");
     }
-    let Some(resource) =
-        metadata::resource_path(app, query.get("resource")).filter(|_| query.all("resource").count() < 2)
-    else {
+    let Some(resource) = metadata::resource_path(app, &query) else {
         return refuse(
             "invalid_target",
             "The resource is not an MCP endpoint of this server; its address must begin with the router's public_url.",
@@ -129,12 +127,14 @@ async fn try_ask(app: &App, request: &HttpRequest) -> Result<HttpResponse, Probl
     };
     // Clients add scopes such as openid by habit. One that names none of ours is offered them all.
     let offered = scopes(app);
-    let named: Vec<_> =
-        offered.iter().filter(|scope| query.get("scope").split(' ').any(|asked| asked == *scope)).cloned().collect();
+    let words = || query.all("scope").flat_map(str::split_whitespace);
+    let is_named = |scope: &str| words().any(|word| word == scope || word.split(',').any(|part| part == scope));
+    let named: Vec<_> = offered.iter().filter(|scope| is_named(scope)).cloned().collect();
     let code = Code {
         session: String::new(),
         parent: String::new(),
         client_id: application.id,
+        secret_hash: application.secret_hash,
         client: application.client,
         redirect_uri: redirect.into(),
         challenge: query.get("code_challenge").into(),

@@ -28,6 +28,8 @@ const KEYS_REST: Duration = Duration::from_secs(1);
 const KEYS_TIMEOUT: Duration = Duration::from_secs(5);
 /// How far the issuer's clock may be off.
 const LEEWAY: Duration = Duration::from_secs(5);
+/// The value of `only_claim` for somebody who may see the whole workspace.
+const NO_PINS: &str = "*";
 
 /// Refuses a subject's tokens that were issued until `at`, in one workspace or all.
 #[derive(Clone, Serialize, Deserialize)]
@@ -180,13 +182,21 @@ fn login_from(app: &App, settings: &Jwt, claims: &Value) -> Result<Login, Proble
     if !settings.default_scopes.is_empty() && !super::scopes(app).iter().any(|ours| scopes.contains(ours)) {
         scopes.extend_from_slice(&settings.default_scopes);
     }
-    let mut only = BTreeMap::new();
-    if let Some(name) = &settings.only_claim {
-        let pins = claim(claims, name)?
-            .as_object()
-            .ok_or_else(|| refuse(format!("the claim {name} is not an object of filters and their values")))?;
-        only.extend(pins.iter().map(|(filter, values)| (filter.clone(), words(values))));
-    }
+    let only =
+        match settings.only_claim.as_ref().map(|name| claim(claims, name).map(|pins| (name, pins))).transpose()? {
+            None => BTreeMap::new(),
+            Some((_, pins)) if pins == NO_PINS => BTreeMap::new(),
+            // An issuer writes this for somebody who has nothing yet. A pin without values matches nothing.
+            Some((name, Value::Object(pins))) if pins.is_empty() => BTreeMap::from([(name.clone(), Vec::new())]),
+            Some((_, Value::Object(pins))) => {
+                pins.iter().map(|(filter, values)| (filter.clone(), words(values))).collect()
+            }
+            Some((name, _)) => {
+                return Err(refuse(format!(
+                    "the claim {name} is neither an object of filters and their values nor \"{NO_PINS}\""
+                )));
+            }
+        };
     Ok(Login {
         id: derived_id(KeyKind::Login.prefix(), &[&settings.issuer, &subject, client.unwrap_or_default(), &workspace]),
         name: subject.clone(),
@@ -238,5 +248,6 @@ pub async fn login_of(app: &App, issuer_keys: &IssuerKeys, settings: &Jwt, token
     } else if next != stored {
         directory.update(&own.id, follow).await?;
     }
-    Ok(Login { client: next.and_then(|login| login.client), ..own })
+    let Login { client, dialect, .. } = next.unwrap_or_default();
+    Ok(Login { client, dialect, ..own })
 }

@@ -17,7 +17,7 @@ use rookery_actors::model::login::Login;
 use rookery_actors::model::scope::WEBHOOK_SCOPE;
 
 pub use self::jwt::Revocation;
-pub use self::metadata::challenge;
+pub use self::metadata::{advertised_scopes, challenge, scope_challenge};
 pub use self::throttle::check_typed_key;
 use crate::context::App;
 use crate::keys::{Key, KeyKind};
@@ -33,7 +33,7 @@ pub struct State {
 
 pub fn routes(routes: &mut ServiceConfig, app: &App) {
     if app.config.auth.signs_in() {
-        routes.service(metadata::protected_resource);
+        routes.service((metadata::protected_resource, token::preflight));
     }
     if app.config.auth.is_built_in() {
         routes.service((
@@ -43,7 +43,6 @@ pub fn routes(routes: &mut ServiceConfig, app: &App) {
             consent::decide,
             token::exchange,
             token::revoke,
-            token::preflight,
         ));
     }
 }

@@ -18,12 +18,18 @@ pub const REFRESH_PREFIX: &str = "rk_refresh_";
 const SESSIONS_PER_GRANT: usize = 20;
 /// An ended session is kept for longer than its code lives, so that the code cannot begin it again.
 const ENDED_KEPT: Duration = Duration::from_secs(3600);
+/// Clients refresh twice when two calls meet an expired token, and again when an answer is lost.
+const REFRESH_GRACE: Duration = Duration::from_secs(120);
+/// The most rounds whose refresh tokens are in their grace at once.
+const ROUNDS_IN_GRACE: usize = 64;
 
 #[derive(Serialize, Deserialize)]
 pub struct Code {
     pub session: String,
     pub parent: String,
     pub client_id: String,
+    #[serde(default)]
+    pub secret_hash: Option<String>,
     pub client: Client,
     pub redirect_uri: String,
     pub challenge: String,
@@ -47,10 +53,16 @@ pub struct Session {
     /// A grant that is revoked and made again has the same id, but another time.
     login_created_at: Moment,
     pub client_id: String,
+    /// Of a client that has registered with a secret.
+    #[serde(default)]
+    pub secret_hash: Option<String>,
     pub resource: String,
     pub scopes: Vec<String>,
-    /// Each refresh begins a round. Only the latest one's refresh token counts.
+    /// Each refresh begins a round. Only the latest one's refresh token counts, and for a while those before it.
     pub round: u64,
+    /// When the rounds just before the latest ended, newest first.
+    #[serde(default)]
+    rounds_ended_at: Vec<Moment>,
     /// Access tokens of earlier rounds were revoked.
     pub first_round: u64,
     is_ended: bool,
@@ -80,6 +92,13 @@ impl Session {
 
     async fn all_of(directory: &Directory, login: &str) -> StoreResult<Vec<Self>> {
         directory.all(&[format!("login:{login}")]).await
+    }
+
+    /// The scopes that the sessions of a grant need between them.
+    async fn scopes_in_use(directory: &Directory, login: &str, created_at: Moment) -> StoreResult<Option<Vec<String>>> {
+        let mut sessions = Self::all_of(directory, login).await?;
+        sessions.retain(|session| session.login_created_at == created_at && Moment::now() < session.expires_at);
+        Ok((!sessions.is_empty()).then(|| sessions.into_iter().flat_map(|session| session.scopes).collect()))
     }
 
     /// The grant, with no more scopes than this session was given.
@@ -118,16 +137,18 @@ impl Session {
         let Some(parent) = directory.login(&code.parent).await? else { return Ok(None) };
         let (id, now) = (derived_id(KeyKind::Login.prefix(), &[&parent.id, &code.client_id]), Moment::now());
         let created_at = directory.get::<Login>(&id).await?.map_or(now, |grant| grant.created_at);
-        let Code { session, client_id, client, resource, scopes, .. } = code;
+        let Code { session, client_id, secret_hash, client, resource, scopes, .. } = code;
         let expires_at = now + app.config.auth.refresh_token_lifetime;
         let new = Self {
             id: session,
             login: id.clone(),
             login_created_at: created_at,
             client_id,
+            secret_hash,
             resource,
             scopes,
             round: 0,
+            rounds_ended_at: Vec::new(),
             first_round: 0,
             is_ended: false,
             expires_at,
@@ -150,7 +171,15 @@ impl Session {
             client,
             ..Login::default()
         };
-        app.router.logins.change(&id, move |_| Some(grant.clone())).await?;
+        // The grant keeps what its other sessions need, so that this sign-in does not cut them off.
+        let in_use = Self::scopes_in_use(directory, &id, created_at).await?.unwrap_or_default();
+        let renew = move |old: Option<Login>| {
+            let (old, mut grant) = (old.unwrap_or_default(), grant.clone());
+            let kept = old.scopes.into_iter().filter(|scope| in_use.contains(scope) && !grant.holds(scope));
+            grant.scopes.extend(kept.collect::<Vec<_>>());
+            Some(Login { dialect: old.dialect, ..grant })
+        };
+        app.router.logins.change(&id, renew).await?;
         Application::mark_used(directory, &new.client_id).await?;
         let mut sessions = Self::all_of(directory, &id).await?;
         sessions.sort_by_key(|session| std::cmp::Reverse(session.expires_at));
@@ -160,16 +189,25 @@ impl Session {
         new.tokens(app).await
     }
 
-    /// Begins the next round. A refresh token that comes twice has been stolen, so that ends the session.
-    pub async fn refresh(app: &App, token: &Token) -> StoreResult<Option<Value>> {
-        let expires_at = Moment::now() + app.config.auth.refresh_token_lifetime;
-        let next = |session: Self| {
-            if session.round == token.round && !session.is_ended {
-                Self { round: token.round + 1, expires_at, ..session }
-            } else {
-                session.ended()
+    /// The session after the refresh token of `round` has come.
+    fn refreshed(mut self, round: u64, now: Moment, lifetime: Duration) -> Self {
+        self.rounds_ended_at.retain(|ended_at| now < *ended_at + REFRESH_GRACE);
+        match self.round.checked_sub(round).filter(|_| !self.is_ended) {
+            Some(0) => {
+                self.rounds_ended_at.insert(0, now);
+                self.rounds_ended_at.truncate(ROUNDS_IN_GRACE);
+                Self { round: round + 1, expires_at: now + lifetime, ..self }
             }
-        };
+            Some(behind) if behind <= self.rounds_ended_at.len() as u64 => self,
+            _ => self.ended(),
+        }
+    }
+
+    /// Begins the next round. A refresh token that comes again gets tokens of the latest round within its grace.
+    /// After that it has been stolen, which ends the session.
+    pub async fn refresh(app: &App, token: &Token) -> StoreResult<Option<Value>> {
+        let next =
+            |session: Self| session.refreshed(token.round, Moment::now(), app.config.auth.refresh_token_lifetime);
         let Some(session) =
             app.router.directory().update(&token.session, |session: Option<Self>| session.map(next)).await?
         else {
@@ -184,15 +222,19 @@ impl Session {
         app.router.directory().update(&token.session, |session: Option<Self>| session.map(revoke)).await.map(drop)
     }
 
-    /// Signs the client out. With its last session goes the grant, and so delivery stops.
+    /// Signs the client out. The grant loses the scopes that only this session had, and ends with its last.
     pub async fn sign_out(self, app: &App) -> StoreResult<()> {
         let directory = app.router.directory();
         let was_valid = self.login(directory).await?.is_some();
         Self::end(directory, &self.id).await?;
-        let is_valid =
-            |other: &Self| other.login_created_at == self.login_created_at && Moment::now() < other.expires_at;
-        if was_valid && !Self::all_of(directory, &self.login).await?.iter().any(is_valid) {
-            app.router.logins.change(&self.login, |_| None).await?;
+        if was_valid {
+            let in_use = Self::scopes_in_use(directory, &self.login, self.login_created_at).await?;
+            let narrow = move |grant: Option<Login>| {
+                let (mut grant, in_use) = grant.zip(in_use.as_ref())?;
+                grant.scopes.retain(|scope| in_use.contains(scope));
+                Some(grant)
+            };
+            app.router.logins.change(&self.login, narrow).await?;
         }
         Ok(())
     }

@@ -1,7 +1,7 @@
 //! Rate limits for what anybody may do without a key.
 
 use std::collections::HashMap;
-use std::net::IpAddr;
+use std::net::{IpAddr, SocketAddr};
 
 use actix_web::HttpRequest;
 use actix_web::http::StatusCode;
@@ -24,7 +24,9 @@ fn caller(request: &HttpRequest) -> String {
         .headers()
         .get_all("x-forwarded-for")
         .last()
-        .and_then(|list| list.to_str().ok()?.rsplit(',').next()?.trim().parse().ok());
+        .and_then(|list| list.to_str().ok()?.rsplit(',').next().map(str::trim))
+        // Some proxies add the caller's port.
+        .and_then(|last: &str| last.parse().ok().or_else(|| Some(last.parse::<SocketAddr>().ok()?.ip())));
     match peer.filter(|peer| is_public(*peer)).or(forwarded).or(peer).map(|address: IpAddr| address.to_canonical()) {
         Some(IpAddr::V6(address)) => format!("{:x}", address.to_bits() >> 64),
         address => format!("{address:?}"),

@@ -2,17 +2,20 @@
 
 use actix_web::http::{StatusCode, header};
 use actix_web::web::{Data, Payload};
-use actix_web::{HttpRequest, HttpResponse, ResponseError, options, post};
+use actix_web::{HttpMessage, HttpRequest, HttpResponse, ResponseError, options, post};
 use base64::Engine;
-use base64::prelude::BASE64_URL_SAFE_NO_PAD;
+use base64::prelude::{BASE64_STANDARD, BASE64_URL_SAFE_NO_PAD};
+use percent_encoding::percent_decode_str;
 use rookery_actors::model::time::Moment;
 use rookery_actors::store::StoreError;
-use serde_json::{Value, json};
+use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 
+use super::clients::hash_of_secret;
 use super::metadata::resource_path;
 use super::sessions::{self, ACCESS_PREFIX, Code, REFRESH_PREFIX, Session};
 use crate::context::App;
+use crate::web::credential;
 use crate::web::page::{Form, with_retry_after};
 use crate::web::problem::Problem;
 
@@ -61,7 +64,8 @@ pub fn answer(status: StatusCode, body: &Value) -> HttpResponse {
 pub async fn preflight() -> HttpResponse {
     HttpResponse::NoContent()
         .insert_header((header::ACCESS_CONTROL_ALLOW_ORIGIN, "*"))
-        .insert_header((header::ACCESS_CONTROL_ALLOW_HEADERS, "*"))
+        // The wildcard does not cover `Authorization`.
+        .insert_header((header::ACCESS_CONTROL_ALLOW_HEADERS, "*, Authorization"))
         .finish()
 }
 
@@ -69,20 +73,53 @@ fn require(holds: bool, error: &'static str, description: &str) -> Result<(), OA
     if holds { Ok(()) } else { Err(OAuthError::new(error, description)) }
 }
 
-fn require_same_request(app: &App, form: &Form, client_id: &str, resource: &str) -> Result<(), OAuthError> {
+/// The fields of a request to the token or revocation address. Some clients send them as JSON.
+async fn fields(app: &App, request: &HttpRequest, payload: Payload) -> Result<Form, Problem> {
+    if !request.content_type().eq_ignore_ascii_case("application/json") {
+        return Form::read(&app.open_bodies, request, payload).await;
+    }
+    let members: Map<String, Value> = app.open_bodies.json(request, payload).await?;
+    Ok(members.into_iter().filter_map(|(name, value)| Some((name, value.as_str()?.into()))).collect())
+}
+
+/// The client's id and secret. Either can be in `Authorization: Basic`, whatever the client has registered.
+fn credentials(request: &HttpRequest, form: &Form) -> (Vec<String>, String) {
+    let basic = || {
+        let pair = String::from_utf8(BASE64_STANDARD.decode(credential(request, "basic")).ok()?).ok()?;
+        // An id can be a URL, and not every client escapes its colons.
+        let (id, secret) = pair.rsplit_once(':')?;
+        Some([id, secret].map(|part| percent_decode_str(part).decode_utf8_lossy().into_owned()))
+    };
+    let [id, secret] = basic().unwrap_or_default();
+    let ids = form.all("client_id").map(String::from).chain(Some(id).filter(|id| !id.is_empty()));
+    (ids.collect(), form.given("client_secret").unwrap_or(secret))
+}
+
+/// A client without a secret need not give its id, which proves nothing.
+fn require_client(request: &HttpRequest, form: &Form, id: &str, secret_hash: Option<&str>) -> Result<(), OAuthError> {
+    let (ids, secret) = credentials(request, form);
     require(
-        form.get("client_id") == client_id,
+        ids.iter().all(|given| given == id),
         "invalid_grant",
-        "client_id is missing, or is not that of the client that signed in.",
+        "client_id is not that of the client that signed in.",
     )?;
-    let is_within = resource_path(app, form.get("resource"))
-        .is_some_and(|asked| asked.is_empty() || resource.is_empty() || asked == resource);
+    if secret_hash.is_some_and(|hash| hash != hash_of_secret(&secret)) {
+        let error =
+            OAuthError::new("invalid_client", "client_secret is missing, or is not the one that was registered.");
+        return Err(OAuthError { status: StatusCode::UNAUTHORIZED, ..error });
+    }
+    Ok(())
+}
+
+fn require_resource(app: &App, form: &Form, resource: &str) -> Result<(), OAuthError> {
+    let is_within =
+        resource_path(app, form).is_some_and(|asked| asked.is_empty() || resource.is_empty() || asked == resource);
     require(is_within, "invalid_target", "resource is not the one that was authorized.")
 }
 
 #[post("/oauth/token")]
 pub async fn exchange(app: Data<App>, request: HttpRequest, payload: Payload) -> Result<HttpResponse, OAuthError> {
-    let form = Form::read(&app.open_bodies, &request, payload).await?;
+    let form = fields(&app, &request, payload).await?;
     let spent = || OAuthError::new("invalid_grant", "It is wrong, expired, revoked or already used; sign in again.");
     let tokens = match form.get("grant_type") {
         "authorization_code" => {
@@ -91,7 +128,8 @@ pub async fn exchange(app: Data<App>, request: HttpRequest, payload: Payload) ->
                 .redeem::<Code>("code", form.get("code"))
                 .filter(|code| Moment::now() < code.expires_at)
                 .ok_or_else(spent)?;
-            require_same_request(&app, &form, &code.client_id, &code.resource)?;
+            require_client(&request, &form, &code.client_id, code.secret_hash.as_deref())?;
+            require_resource(&app, &form, &code.resource)?;
             let is_same_uri = form
                 .all("redirect_uri")
                 .all(|uri| url::Url::parse(uri).is_ok_and(|uri| uri.as_str() == code.redirect_uri));
@@ -103,7 +141,8 @@ pub async fn exchange(app: Data<App>, request: HttpRequest, payload: Payload) ->
         "refresh_token" => {
             let (token, session) =
                 sessions::open(&app, REFRESH_PREFIX, form.get("refresh_token")).await?.ok_or_else(spent)?;
-            require_same_request(&app, &form, &session.client_id, &session.resource)?;
+            require_client(&request, &form, &session.client_id, session.secret_hash.as_deref())?;
+            require_resource(&app, &form, &session.resource)?;
             Session::refresh(&app, &token).await?
         }
         _ => {
@@ -119,7 +158,7 @@ pub async fn exchange(app: Data<App>, request: HttpRequest, payload: Payload) ->
 /// RFC 7009. An unknown token is no error.
 #[post("/oauth/revoke")]
 pub async fn revoke(app: Data<App>, request: HttpRequest, payload: Payload) -> Result<HttpResponse, OAuthError> {
-    let form = Form::read(&app.open_bodies, &request, payload).await?;
+    let form = fields(&app, &request, payload).await?;
     require(!form.get("token").is_empty(), "invalid_request", "Send a form with the token to revoke.")?;
     if let Some((_, session)) = sessions::open(&app, REFRESH_PREFIX, form.get("token")).await? {
         session.sign_out(&app).await?;

@@ -37,7 +37,9 @@ pub async fn foresee(target: &Target, catalog: &Catalog) -> Result<Vec<String>> 
     };
     let is_broken = |old: &&Value| {
         let new = catalog.get(old["name"].as_str().unwrap_or_default());
-        new.is_ok_and(|new| Outline::of(&old["payloadSchema"]).is_broken_by(&new.outline()))
+        new.is_ok_and(|new| {
+            Outline::of(&old["payloadSchema"]).is_broken_by(&Outline::of(&new.descriptor["payloadSchema"]))
+        })
     };
     let broken: Vec<_> = running.iter().filter(is_broken).map(|kind| &kind["name"]).collect();
     let (mut held, mut rescoped) = (Held::new(), Held::new());

@@ -50,6 +50,26 @@ pub enum Logins {
         /// Pin it to a filter's value, as in mailbox_id=mbx_1; repeat it for more
         #[arg(long, value_name = "FILTER=VALUE")]
         only: Vec<String>,
+        /// For a client that does not say which dialect it speaks
+        #[arg(long, value_parser = ["draft", "final"])]
+        dialect: Option<String>,
+    },
+    /// Change a login's scopes, pins or dialect
+    #[command(alias = "update", group = clap::ArgGroup::new("changes").required(true).multiple(true))]
+    Change {
+        id: String,
+        /// Replace its scopes
+        #[arg(long, short, alias = "scope", value_delimiter = ',', group = "changes")]
+        scopes: Option<Vec<String>>,
+        /// Replace its pins, as in mailbox_id=mbx_1; repeat it for more
+        #[arg(long, value_name = "FILTER=VALUE", group = "changes")]
+        only: Vec<String>,
+        /// Remove its pins
+        #[arg(long, conflicts_with = "only", group = "changes")]
+        no_pins: bool,
+        /// For a client that does not say which dialect it speaks; auto removes it
+        #[arg(long, value_parser = ["draft", "final", "auto"], group = "changes")]
+        dialect: Option<String>,
     },
     /// Replace a login's scopes
     Scopes {
@@ -238,11 +258,11 @@ impl Admin {
                     PATH,
                     &listing,
                     &[("subject", &subject)],
-                    &["id", "name", "workspace", "client", "only", "scopes"],
+                    &["id", "name", "workspace", "client", "dialect", "only", "scopes"],
                 )
                 .await
             }
-            Logins::Create { name, mut scopes, workspace, organization, only } => {
+            Logins::Create { name, mut scopes, workspace, organization, only, dialect } => {
                 if scopes.is_empty() {
                     scopes = self
                         .client
@@ -253,13 +273,24 @@ impl Admin {
                         .chain([rookery_actors::model::scope::WEBHOOK_SCOPE.into()])
                         .collect();
                 }
-                let mut pins = BTreeMap::<_, Vec<Value>>::new();
-                for word in only {
-                    serde_json::from_str::<BTreeMap<String, Value>>(&terminal::object(&[word])?)?
-                        .into_iter()
-                        .for_each(|(filter, value)| pins.entry(filter).or_default().push(value));
+                let login = json!({
+                    "name": name,
+                    "scopes": scopes,
+                    "workspace": workspace,
+                    "organization": organization,
+                    "only": pins(only)?,
+                    "dialect": dialect,
+                });
+                self.create(PATH, &login).await
+            }
+            Logins::Change { id, scopes, only, no_pins, dialect } => {
+                let only = (no_pins || !only.is_empty()).then(|| pins(only)).transpose()?;
+                let mut change = json!({ "scopes": scopes, "only": only });
+                if let Some(dialect) = dialect {
+                    change["dialect"] = json!(Some(dialect).filter(|dialect| dialect != "auto"));
                 }
-                self.create(PATH, &json!({ "name": name, "scopes": scopes, "workspace": workspace, "organization": organization, "only": pins })).await
+                let describe = |login: &Value, _: &str| fields(login, &["id", "name", "scopes", "only", "dialect"]);
+                self.ask(Method::PATCH, &target(PATH, &id, &[]), &change, describe).await
             }
             Logins::Scopes { id, scopes } => {
                 self.ask(Method::PATCH, &target(PATH, &id, &[]), &json!({ "scopes": scopes }), |login, _| {
@@ -422,4 +453,14 @@ fn describe_trace(trace: &Value, text: &str) -> String {
         fields(trace, &["eventId", "workspace", "name", "timestamp", "accepted_at", "status"]),
         "data"
     )
+}
+
+/// From words of the form `filter=text` and `filter:=json`.
+fn pins(words: Vec<String>) -> Result<BTreeMap<String, Vec<Value>>> {
+    let mut pins = BTreeMap::<_, Vec<_>>::new();
+    for word in words {
+        let pin: BTreeMap<String, Value> = serde_json::from_str(&terminal::object(&[word])?)?;
+        pin.into_iter().for_each(|(filter, value)| pins.entry(filter).or_default().push(value));
+    }
+    Ok(pins)
 }

@@ -41,6 +41,7 @@ pub struct Jwt {
     pub only_claim: Option<String>,
     #[serde(default)]
     pub default_scopes: Vec<String>,
+    pub advertised_scopes: Option<Vec<String>>,
 }
 
 impl Auth {
@@ -72,11 +73,13 @@ impl Auth {
             "auth.jwt",
             "`issuer` and `audience` must not be empty",
         );
-        mistakes.require(
-            jwt.default_scopes.iter().all(|scope| rookery_actors::model::scope::is_scope(scope)),
-            "auth.jwt.default_scopes",
-            "give each scope as a string of its own",
-        );
+        for (path, scopes) in [
+            ("auth.jwt.default_scopes", &jwt.default_scopes[..]),
+            ("auth.jwt.advertised_scopes", jwt.advertised_scopes.as_deref().unwrap_or_default()),
+        ] {
+            let are_scopes = scopes.iter().all(|scope| rookery_actors::model::scope::is_scope(scope));
+            mistakes.require(are_scopes, path, "give each scope as a string of its own");
+        }
     }
 }
 

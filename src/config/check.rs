@@ -18,6 +18,14 @@ pub fn web_url(text: &str) -> Option<Url> {
         .filter(|url| matches!(url.scheme(), "http" | "https") && url.username().is_empty() && url.fragment().is_none())
 }
 
+/// An origin as browsers send it. That of an extension or a desktop application has a scheme of its own.
+pub fn origin_of(text: &str) -> Option<String> {
+    let url = Url::parse(text).ok()?;
+    let is_bare =
+        matches!(url.path(), "" | "/") && url.query().or(url.fragment()).is_none() && url.username().is_empty();
+    (is_bare && url.has_host()).then(|| format!("{}://{}", url.scheme(), url.authority()))
+}
+
 pub fn check(config: &Config, mistakes: &mut Mistakes) {
     let Config { server, storage, leases, callbacks, limits, .. } = config;
     mistakes.require(
@@ -32,7 +40,7 @@ pub fn check(config: &Config, mistakes: &mut Mistakes) {
         "give a scheme and a host without a path, such as \"https://events.example.com\"",
     );
     mistakes.require(
-        server.allowed_origins.iter().all(is_origin),
+        server.allowed_origins.iter().all(|text| origin_of(text).is_some()),
         "server.allowed_origins",
         "give origins without a path, such as \"https://app.example.com\"",
     );

@@ -49,6 +49,13 @@ impl Default for Endpoint {
     }
 }
 
+impl Endpoint {
+    /// Its path as requests have it once their spare slashes are dropped.
+    pub fn route(&self) -> String {
+        format!("/{}", self.path.split('/').filter(|step| !step.is_empty()).collect::<Vec<_>>().join("/"))
+    }
+}
+
 pub fn read_all(tree: &Value, mistakes: &mut Mistakes) -> Vec<Endpoint> {
     let mut endpoints = Vec::<Endpoint>::new();
     for (path, table) in tables(tree, "mcp.endpoints") {
@@ -63,7 +70,7 @@ pub fn read_all(tree: &Value, mistakes: &mut Mistakes) -> Vec<Endpoint> {
             "Rookery's own routes are there; choose another",
         );
         mistakes.require(
-            endpoints.iter().all(|other| other.path != endpoint.path),
+            endpoints.iter().all(|other| other.route() != endpoint.route()),
             &at("path"),
             "an earlier endpoint has this path too",
         );

@@ -21,6 +21,7 @@ use serde::Deserialize;
 use serde::de::IgnoredAny;
 
 pub use self::auth::{Auth, Jwt, is_loopback};
+pub use self::check::origin_of;
 pub use self::database::DatabaseUrl;
 pub use self::endpoint::Endpoint;
 pub use self::load::{BUILT_IN, DEFAULT_FILE, Origin, load};

@@ -1,10 +1,11 @@
 //! The pages of logins and keys.
 
 use askama::Template;
+use rookery_actors::model::dialect::Dialect;
 
 use super::{Outcome, Visit, done, show};
 use crate::admin::keys::{KeyView, NewKey};
-use crate::admin::logins::{LoginFilter, LoginView, NewLogin};
+use crate::admin::logins::{LoginChange, LoginFilter, LoginView, NewLogin};
 use crate::admin::{Page, keys, logins};
 use crate::keys::KeyKind;
 use crate::web::problem::Problem;
@@ -18,6 +19,16 @@ struct Logins<'a> {
     new_key: Option<String>,
 }
 
+impl LoginView {
+    fn pins(&self) -> String {
+        serde_json::json!(self.only).to_string()
+    }
+}
+
+fn dialect(v: &Visit) -> Option<Dialect> {
+    [Dialect::Draft, Dialect::Final].into_iter().find(|dialect| dialect.name() == v.form.get("dialect"))
+}
+
 pub(super) async fn logins(v: &Visit<'_>, is_post: bool) -> Outcome {
     let mut new_key = None;
     if is_post {
@@ -27,6 +38,7 @@ pub(super) async fn logins(v: &Visit<'_>, is_post: bool) -> Outcome {
             workspace: v.form.given("workspace"),
             organization: None,
             only: None,
+            dialect: dialect(v),
         };
         new_key = Some(logins::create(v.app, &v.operator, new).await?.key);
     }
@@ -40,17 +52,20 @@ pub(super) async fn logins(v: &Visit<'_>, is_post: bool) -> Outcome {
 }
 
 pub(super) async fn change_login(v: &Visit<'_>, id: &str, action: &str) -> Outcome {
+    let change = async |change| logins::change(v.app, &v.operator, id, change).await.map(drop);
     match action {
         "revoke" => logins::revoke(v.app, &v.operator, id).await?,
-        "scopes" => drop(
-            logins::set_scopes(
-                v.app,
-                &v.operator,
-                id,
-                v.form.get("scopes").split([' ', ',']).filter(|scope| !scope.is_empty()).map(Into::into).collect(),
-            )
-            .await?,
-        ),
+        "scopes" => {
+            let scopes = v.form.get("scopes").split([' ', ',']).filter(|scope| !scope.is_empty()).map(Into::into);
+            change(LoginChange { scopes: Some(scopes.collect()), ..LoginChange::default() }).await?
+        }
+        "pins" => {
+            let wrong =
+                |_| Problem::unprocessable(r#"Write the pins as in {"mailbox_id": ["mbx_1"]}, or {} for none."#);
+            let only = serde_json::from_str(v.form.get("only")).map_err(wrong)?;
+            change(LoginChange { only: Some(only), ..LoginChange::default() }).await?
+        }
+        "dialect" => change(LoginChange { dialect: Some(dialect(v)), ..LoginChange::default() }).await?,
         _ => return Err(Problem::not_found("A login has no such action.")),
     }
     done(v.section, action, 1)

@@ -160,6 +160,8 @@ impl Visit<'_> {
             "delete" => "It is deleted.".into(),
             "revoke" => "The login is revoked, and delivery to it has stopped.".into(),
             "scopes" => "The scopes are saved and in force.".into(),
+            "pins" => "The pins are saved and in force.".into(),
+            "dialect" => "The dialect is saved. Each webhook takes it at its next renewal.".into(),
             "test" => "A test event is on its way.".into(),
             "retry" => format!("Retries brought forward: {count}."),
             "redeliver" => format!("Events to be sent again: {count}."),

@@ -1,6 +1,7 @@
 //! Decides who answers each message: Rookery, the upstream, or both together.
 
 use actix_web::http::StatusCode;
+use actix_web::http::header::WWW_AUTHENTICATE;
 use actix_web::web::Data;
 use actix_web::{HttpRequest, HttpResponse};
 use rookery_actors::model::json;
@@ -12,6 +13,7 @@ use super::messages::{Message, too_many_values};
 use super::rpc::{Call, Fault};
 use super::upstream::{Link, SESSION_HEADER};
 use super::{WorkerSite, events, handshake, json_response, sse, suggest, tools};
+use crate::auth;
 use crate::context::App;
 use crate::web::answers::BUDGET_BYTES;
 
@@ -23,7 +25,8 @@ pub struct Exchange<'a> {
     reader: Option<&'a Login>,
     /// Where there is an upstream: the way to it, or why this login may not take it.
     link: Option<Result<Link<'a>, Refusal>>,
-    has_login: bool,
+    login: Option<&'a Login>,
+    path: &'a str,
 }
 
 impl<'a> Exchange<'a> {
@@ -39,7 +42,7 @@ impl<'a> Exchange<'a> {
             .as_ref()
             .zip(worker.client.as_ref())
             .map(|(upstream, client)| Link::new(app, &site.endpoint, upstream, client, request, login));
-        Self { app, request, reader: login.filter(|_| site.endpoint.events), link, has_login: login.is_some() }
+        Self { app, request, reader: login.filter(|_| site.endpoint.events), link, login, path: &site.endpoint.path }
     }
 
     fn open_link(&self) -> Option<&Link<'a>> {
@@ -69,9 +72,18 @@ impl<'a> Exchange<'a> {
     }
 
     pub async fn respond(&self, message: Message, body: &str, is_batched: bool) -> HttpResponse {
-        let fail = |id: &Value, fault: Fault| json_response(fault.status, fault.message(id));
+        let fail = |id: &Value, fault: Fault| {
+            let mut response = json_response(fault.status, fault.message(id));
+            fault.challenge.map(|challenge| response.headers_mut().insert(WWW_AUTHENTICATE, challenge));
+            response
+        };
         let (text, is_abridged) = (&body[message.span], message.is_abridged);
-        let call = match Call::new(message.value, self.request, self.app.config.mcp.dialect) {
+        let call = match Call::new(
+            message.value,
+            self.request,
+            self.app.config.mcp.dialect,
+            self.login.and_then(|login| login.dialect),
+        ) {
             Ok(call) => call,
             Err((id, fault)) => return fail(&id, fault),
         };
@@ -107,7 +119,13 @@ impl<'a> Exchange<'a> {
             ("initialize" | "ping", _, true) => return Err(call.unknown_method()),
             ("tools/list", Some(login), _) => Ok(self.list_tools(login, call, text).await?),
             ("tools/call", Some(login), _) if self.is_own_tool(call).await => {
-                tools::call(app, login, call, is_batched).await
+                match tools::call(app, login, call, is_batched).await.map_err(|refusal| call.refuse(&refusal))? {
+                    Ok(result) => Ok(result),
+                    Err(refusal) => match self.step_up(call, &refusal) {
+                        Some(fault) => return Err(fault),
+                        None => tools::failure(refusal),
+                    },
+                }
             }
             ("events/list", Some(login), _) => events::list(app, login, call).map(|result| result.to_string()),
             ("events/subscribe", Some(login), _) => {
@@ -142,13 +160,20 @@ impl<'a> Exchange<'a> {
         Ok(response)
     }
 
+    /// The 403 that has an OAuth client ask for the scopes that its token lacks.
+    fn step_up(&self, call: &Call, refusal: &Refusal) -> Option<Fault> {
+        let Refusal::MissingScopes(missing) = refusal else { return None };
+        let challenge = auth::scope_challenge(self.app, self.path, self.login?, missing)?;
+        Some(Fault { status: StatusCode::FORBIDDEN, challenge: Some(challenge), ..call.refuse(refusal) })
+    }
+
     async fn pass(&self, call: &Call, text: &str, is_batched: bool) -> Result<HttpResponse, Fault> {
         let link = self
             .link
             .as_ref()
             .ok_or_else(|| call.unknown_method())?
             .as_ref()
-            .map_err(|refusal| call.refuse(refusal))?;
+            .map_err(|refusal| self.step_up(call, refusal).unwrap_or_else(|| call.refuse(refusal)))?;
         let mut reply = link.send(call, text).await?;
         if let Some(addition) = self.reader.and_then(|login| suggest::after(self.app, login, call)) {
             reply = reply.change_result(addition);
@@ -188,7 +213,7 @@ impl<'a> Exchange<'a> {
             Some(link) => link.profile().await.ok().map(|profile| profile.description.clone()),
             None => None,
         };
-        call.cacheable(handshake::discover(theirs, self.reader.is_some()), self.has_login).to_string()
+        call.cacheable(handshake::discover(theirs, self.reader.is_some()), self.login.is_some()).to_string()
     }
 
     /// The upstream's tools as it wrote them, and on its last page those of ours whose names it has left free.

@@ -30,7 +30,7 @@ pub fn list(app: &App, login: &Login, call: &Call) -> Result<Value, Refusal> {
     if !cursor.is_null() && !types.any(|kind| *cursor == kind.name) {
         return Err(Refusal::Invalid("`cursor` does not belong to this list; list again without one.".into()));
     }
-    let page: Vec<_> = types.by_ref().take(TYPES_PER_PAGE).map(|kind| &kind.descriptor).collect();
+    let page: Vec<_> = types.by_ref().take(TYPES_PER_PAGE).map(|kind| login.describe(kind)).collect();
     let mut result = json!({ "events": page });
     if let (Some(last), Some(_)) = (page.last(), types.next()) {
         result["nextCursor"] = last["name"].clone();

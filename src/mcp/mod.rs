@@ -30,12 +30,15 @@ use crate::config::Endpoint;
 use crate::context::App;
 use crate::web::answers::Room;
 use crate::web::problem::Problem;
-use crate::web::{JSON, bearer, body, header, stall};
+use crate::web::{JSON, bearer, body, stall};
 
 /// The official SDKs' own limit.
 const REQUEST_BYTES: usize = 4 * 1024 * 1024;
 /// Once the answers of a batch have reached this, its further calls are refused.
 const BATCH_ANSWER_BYTES: usize = 8 * 1024 * 1024;
+/// Hosted clients may send these as their `Origin`. Where a token is needed, a page gains nothing by having one.
+const HOSTED_CLIENTS: [&str; 4] =
+    ["https://claude.ai", "https://claude.com", "https://chatgpt.com", "https://chat.openai.com"];
 
 /// An endpoint, with what is known of its upstream.
 pub struct Site {
@@ -62,7 +65,7 @@ pub fn routes(routes: &mut ServiceConfig, app: &App, sites: &[Arc<Site>]) {
             .as_ref()
             .map(|upstream| app.router.callbacks().dialer.unguarded().client(&upstream.url).into());
         routes.service(
-            web::resource(&site.endpoint.path)
+            web::resource(site.endpoint.route())
                 .app_data(Data::new(WorkerSite { site: site.clone(), client }))
                 .to(endpoint),
         );
@@ -71,7 +74,9 @@ pub fn routes(routes: &mut ServiceConfig, app: &App, sites: &[Arc<Site>]) {
 
 async fn endpoint(app: Data<App>, worker: Data<WorkerSite>, request: HttpRequest, payload: Payload) -> HttpResponse {
     let origin = request.headers().get(header::ORIGIN);
-    if origin.is_some_and(|origin| !app.origins.iter().any(|allowed| allowed == origin)) {
+    let hosted = HOSTED_CLIENTS.into_iter().filter(|_| worker.site.endpoint.login);
+    let mut allowed = app.origins.iter().map(String::as_str).chain(hosted);
+    if origin.is_some_and(|origin| !allowed.any(|allowed| allowed == origin)) {
         return refuse(&Problem::forbidden(
             "This Origin is not allowed; the operator can add it to server.allowed_origins.",
         ));
@@ -127,13 +132,15 @@ async fn serve(
             .insert_header((header::ACCESS_CONTROL_ALLOW_METHODS, "POST, GET, DELETE"))
             .insert_header((header::ACCESS_CONTROL_ALLOW_HEADERS, asked))
             .finish());
-    } else if method != Method::POST && !(is_in_session && [Method::GET, Method::DELETE].contains(method)) {
+    }
+    // A client that probes with GET has to learn where to sign in.
+    let login = if endpoint.login { Some(auth::authenticate(app, request, &endpoint.path).await?) } else { None };
+    if method != Method::POST && !(is_in_session && [Method::GET, Method::DELETE].contains(method)) {
         return Err(Problem::new(
             StatusCode::METHOD_NOT_ALLOWED,
             "This is an MCP endpoint; POST a JSON-RPC request to it.",
         ));
     }
-    let login = if endpoint.login { Some(auth::authenticate(app, request, &endpoint.path).await?) } else { None };
     let exchange = Exchange::new(app, worker, request, login.as_ref());
     if method != Method::POST {
         return Ok(exchange.pass_bodiless().await);
@@ -143,7 +150,7 @@ async fn serve(
     let parse = |bytes: &[u8]| body::text(bytes).map(|text| (messages::parse(&text), text.into_owned()));
     let ((parsed, text), _) = bodies.parse(bodies.read(request, payload, REQUEST_BYTES).await?, parse).await?;
     let malformed = |fault: Fault| json_response(fault.status, fault.message(&Value::Null));
-    let has_batches = header(request, "mcp-protocol-version").is_none_or(|version| version == "2025-03-26");
+    let has_batches = rpc::version_header(request).is_none_or(|version| version == "2025-03-26");
     Ok(match parsed {
         Err(fault) => malformed(fault),
         Ok(Messages::One(message)) => exchange.respond(message, &text, false).await,

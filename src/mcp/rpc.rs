@@ -2,6 +2,7 @@
 
 use actix_web::HttpRequest;
 use actix_web::http::StatusCode;
+use actix_web::http::header::HeaderValue;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
 use rookery_actors::model::dialect::{Dialect, DialectSetting};
@@ -29,11 +30,17 @@ pub const SERVER_KEY: &str = "io.modelcontextprotocol/serverInfo";
 pub struct Fault {
     pub status: StatusCode,
     pub error: Value,
+    /// For `WWW-Authenticate`.
+    pub challenge: Option<HeaderValue>,
 }
 
 impl Fault {
     pub fn new(status: StatusCode, code: i32, message: impl Into<String>) -> Self {
-        Self { status, error: json!({ "code": code, "message": message.into() }) }
+        Self::of(status, json!({ "code": code, "message": message.into() }))
+    }
+
+    pub fn of(status: StatusCode, error: Value) -> Self {
+        Self { status, error, challenge: None }
     }
 
     pub fn malformed(code: i32, message: impl Into<String>) -> Self {
@@ -62,7 +69,12 @@ pub struct Call {
 
 impl Call {
     /// The error comes with the id to answer to.
-    pub fn new(mut message: Value, request: &HttpRequest, setting: DialectSetting) -> Result<Self, (Value, Fault)> {
+    pub fn new(
+        mut message: Value,
+        request: &HttpRequest,
+        setting: DialectSetting,
+        of_login: Option<Dialect>,
+    ) -> Result<Self, (Value, Fault)> {
         let invalid = |id, message: &str| Err((id, Fault::malformed(-32600, message)));
         if message["jsonrpc"] != "2.0" {
             return invalid(Value::Null, r#"Send a JSON-RPC object with "jsonrpc": "2.0"."#);
@@ -87,17 +99,24 @@ impl Call {
         if !params.is_null() && !params.is_object() {
             return Err((id, Fault::malformed(-32602, "`params` must be an object.")));
         }
-        let mut call =
-            Self { id, method, dialect: setting.of(&params["_meta"][CAPABILITIES_KEY]), params, is_stateless: false };
-        match call.check_revision(request, setting) {
+        let mut call = Self {
+            id,
+            method,
+            dialect: setting.of(&params["_meta"][CAPABILITIES_KEY], of_login),
+            params,
+            is_stateless: false,
+        };
+        match call.check_revision(request) {
             Ok(()) => Ok(call),
             Err(fault) => Err((call.id, fault)),
         }
     }
 
-    fn check_revision(&mut self, request: &HttpRequest, setting: DialectSetting) -> Result<(), Fault> {
+    fn check_revision(&mut self, request: &HttpRequest) -> Result<(), Fault> {
         let meta = &self.params["_meta"];
-        let (in_header, in_body) = (header(request, "mcp-protocol-version"), meta[VERSION_KEY].as_str());
+        // `initialize` is what agrees on a version, so a header before it binds nobody.
+        let in_header = version_header(request).filter(|version| self.method != "initialize" || *version == STATELESS);
+        let in_body = meta[VERSION_KEY].as_str();
         if let Some(version) = in_body.filter(|version| in_header.is_some() || !VERSIONS[1..].contains(version)) {
             require_header("MCP-Protocol-Version", in_header, version)?;
         }
@@ -127,9 +146,8 @@ impl Call {
         let (field, is_optional) = match self.method.as_str() {
             "tools/call" | "prompts/get" => ("name", false),
             "resources/read" => ("uri", false),
-            "events/subscribe" | "events/unsubscribe" | "events/poll" | "events/stream" => {
-                ("name", !setting.requires_name_header())
-            }
+            // Several clients leave it off these.
+            "events/subscribe" | "events/unsubscribe" | "events/poll" | "events/stream" => ("name", true),
             _ => return Ok(()),
         };
         let given =
@@ -141,7 +159,7 @@ impl Call {
     }
 
     pub fn refuse(&self, refusal: &Refusal) -> Fault {
-        Fault { status: StatusCode::OK, error: self.dialect.error(refusal) }
+        Fault::of(StatusCode::OK, self.dialect.error(refusal))
     }
 
     pub fn unknown_method(&self) -> Fault {
@@ -169,6 +187,11 @@ impl Call {
         }
         result
     }
+}
+
+/// A client that has the header among its settings, and adds its own, sends both in one list.
+pub fn version_header(request: &HttpRequest) -> Option<&str> {
+    header(request, "mcp-protocol-version")?.split(',').next().map(str::trim).filter(|version| !version.is_empty())
 }
 
 fn require_header(name: &str, given: Option<&str>, expected: &str) -> Result<(), Fault> {
@@ -208,7 +231,7 @@ mod tests {
             let message = json!({ "jsonrpc": values[0], "id": values[1], "method": values[2], "params": values[3] });
             let request = TestRequest::default().insert_header(("mcp-protocol-version", version)).to_http_request();
             for message in [message, values[0].clone()] {
-                let answer = Call::new(message, &request, DialectSetting::Auto).map_or_else(|(id, fault)| fault.message(&id), |call| call.answer("{}"));
+                let answer = Call::new(message, &request, DialectSetting::Auto, None).map_or_else(|(id, fault)| fault.message(&id), |call| call.answer("{}"));
                 let answer: Value = serde_json::from_str(&answer).unwrap();
                 prop_assert!(answer["result"].is_object() != answer["error"]["code"].is_i64());
             }

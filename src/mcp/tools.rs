@@ -1,5 +1,6 @@
 //! Read-only tools, for agents that were woken without a payload and for clients without events.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use rookery_actors::model::catalog::{Catalog, EventType, FetchTool, GET_TOOL, OWN_TOOLS, RECENT_TOOL};
@@ -73,7 +74,7 @@ pub fn list(app: &App, login: &Login) -> Vec<Value> {
     if app.config.auth.signs_in() {
         // ChatGPT has been seen to ask only for the scopes that tools name, and reads them in either place.
         for (index, tool) in tools.iter_mut().enumerate() {
-            let scopes = if index == 0 { crate::auth::scopes(app) } else { Vec::new() };
+            let scopes = if index == 0 { crate::auth::advertised_scopes(app) } else { Vec::new() };
             tool["securitySchemes"] = json!([{ "type": "oauth2", "scopes": scopes }]);
             tool["_meta"] = json!({ "securitySchemes": tool["securitySchemes"] });
         }
@@ -85,8 +86,8 @@ pub fn is_own(catalog: &Catalog, name: &str) -> bool {
     OWN_TOOLS.contains(&name) || fetch_tools(catalog).any(|(_, tool)| tool.name == name)
 }
 
-/// A refusal of the arguments is a tool error, which the model gets to see and can act on.
-pub async fn call(app: &App, login: &Login, call: &Call, is_batched: bool) -> Result<String, Refusal> {
+/// The outer error is for a tool that does not exist, and the inner one is the tool's own.
+pub async fn call(app: &App, login: &Login, call: &Call, is_batched: bool) -> Result<Result<String, Refusal>, Refusal> {
     let pages = if is_batched { 1 } else { SEARCHED_PAGES };
     let (name, input, catalog) =
         (params::string(&call.params, "name")?, params::arguments(&call.params), app.router.catalog());
@@ -101,14 +102,17 @@ pub async fn call(app: &App, login: &Login, call: &Call, is_batched: bool) -> Re
             )));
         }
     };
-    match found {
-        Ok(found) => {
-            Ok(format!(r#"{{"content":[{{"type":"text","text":{}}}],"structuredContent":{found}}}"#, quote(&found)))
-        }
-        Err(refusal @ Refusal::Store(_)) => Err(refusal),
-        Err(refusal) => {
-            Ok(json!({ "content": [{ "type": "text", "text": refusal.to_string() }], "isError": true }).to_string())
-        }
+    let result = |found: String| {
+        format!(r#"{{"content":[{{"type":"text","text":{}}}],"structuredContent":{found}}}"#, quote(&found))
+    };
+    Ok(found.map(result))
+}
+
+/// A refusal of the arguments is a tool error, which the model gets to see and can act on.
+pub fn failure(refusal: Refusal) -> Result<String, Refusal> {
+    match refusal {
+        Refusal::Store(_) => Err(refusal),
+        _ => Ok(json!({ "content": [{ "type": "text", "text": refusal.to_string() }], "isError": true }).to_string()),
     }
 }
 
@@ -118,10 +122,20 @@ fn object(event: &Event, data: &str) -> String {
     text + "}"
 }
 
+/// A login that may read no type at all is told so, and not that there are no events.
+fn require_some_type(app: &App, login: &Login) -> Result<(), Refusal> {
+    let scopes: BTreeSet<_> = app.router.catalog().types().iter().map(|kind| kind.scope.clone()).collect();
+    if scopes.is_empty() || scopes.iter().any(|scope| login.holds(scope)) {
+        return Ok(());
+    }
+    Err(Refusal::MissingScopes(scopes.into_iter().collect()))
+}
+
 async fn recent(app: &App, login: &Login, input: &Value, pages: usize) -> Result<String, Refusal> {
     let (limit, arguments) =
         (params::count(input, "limit", RECENT_EVENTS, MOST_RECENT_EVENTS)?, params::arguments(input));
     let selectors = if input["name"].is_null() {
+        require_some_type(app, login)?;
         let catalog = app.router.catalog();
         let readable = catalog.types().iter().filter(|kind| login.view(kind).is_ok());
         let (taken, refused): (Vec<_>, Vec<_>) =
@@ -153,6 +167,7 @@ async fn recent(app: &App, login: &Login, input: &Value, pages: usize) -> Result
 async fn get(app: &App, login: &Login, input: &Value) -> Result<String, Refusal> {
     let id = EventId::given(params::string(input, "eventId")?);
     let views = if input["name"].is_null() {
+        require_some_type(app, login)?;
         app.router.catalog().types().iter().filter_map(|kind| login.view(kind).ok()).collect()
     } else {
         vec![login.view(&params::event_type(app, input)?)?]

@@ -7,6 +7,8 @@ use std::sync::Arc;
 
 use actix_tls::accept::rustls_0_23::TlsStream;
 use actix_web::dev::{Server, Service};
+use actix_web::http::Method;
+use actix_web::middleware::NormalizePath;
 use actix_web::{HttpServer, ResponseError};
 use anyhow::{Context, Result};
 use futures_util::future::{Either, ready};
@@ -60,6 +62,14 @@ pub fn serve(interfaces: Interfaces, listener: TcpListener, connections: usize) 
                     Either::Right(ready(Ok(request.into_response(response))))
                 }
             })
+            .wrap_fn(|mut request, service| {
+                // Monitors ask with HEAD. The connection remembers that, and leaves the body out.
+                if request.method() == Method::HEAD {
+                    request.head_mut().method = Method::GET;
+                }
+                service.call(request)
+            })
+            .wrap(NormalizePath::trim())
             .configure(|routes| interfaces.configure(routes))
     };
     let server = HttpServer::new(routes)

@@ -25,7 +25,7 @@ use url::Url;
 use self::listener::REFUSED_CONNECTIONS;
 use self::reload::Reloader;
 use self::routes::Interfaces;
-use crate::config::{Config, Origin};
+use crate::config::{Config, Origin, origin_of};
 use crate::context::App;
 use crate::mcp::Site;
 use crate::store::postgres::Node;
@@ -182,5 +182,5 @@ fn origins(config: &Config, public_url: &str, local_url: &str, listener: &TcpLis
         by_name.set_host(Some("localhost"))?;
         urls.push(by_name);
     }
-    Ok(urls.iter().map(|url| url.origin().ascii_serialization()).collect())
+    Ok(urls.iter().filter_map(|url| origin_of(url.as_str())).collect())
 }

@@ -53,7 +53,9 @@ async fn asset(name: web::Path<String>) -> Result<HttpResponse, Problem> {
 
 async fn unrouted(request: HttpRequest) -> Result<&'static str, Problem> {
     let path = excerpt(request.path());
-    Err(match request.resource_map().has_resource(request.path()) {
+    // Every such address takes a preflight, and only a 404 has a client try the next.
+    let is_probe = request.path().starts_with("/.well-known/");
+    Err(match !is_probe && request.resource_map().has_resource(request.path()) {
         true => Problem::new(
             StatusCode::METHOD_NOT_ALLOWED,
             format!("{path} does not take {}; /openapi.json lists the routes.", request.method()),

@@ -21,10 +21,15 @@ pub fn header<'a>(request: &'a HttpRequest, name: &str) -> Option<&'a str> {
 
 /// The request's bearer token, or nothing.
 pub fn bearer(request: &HttpRequest) -> &str {
+    credential(request, "bearer")
+}
+
+/// What `Authorization` has after this scheme, or nothing.
+pub fn credential<'a>(request: &'a HttpRequest, scheme: &str) -> &'a str {
     let header = request.headers().get(AUTHORIZATION).and_then(|header| header.to_str().ok());
     header
         .and_then(|header| header.split_once(' '))
-        .filter(|(scheme, _)| scheme.eq_ignore_ascii_case("bearer"))
+        .filter(|(given, _)| given.eq_ignore_ascii_case(scheme))
         .map_or("", |(_, token)| token.trim())
 }
 

@@ -68,14 +68,20 @@ impl Form {
         self.0.iter().filter(move |(key, value)| key == name && !value.is_empty()).map(|(_, value)| value.as_str())
     }
 
-    /// The field's value, or nothing if it is absent or repeated.
+    /// The field's value, or nothing if it is absent or has several.
     pub fn get(&self, name: &str) -> &str {
         let mut values = self.all(name);
-        values.next().filter(|_| values.next().is_none()).unwrap_or_default()
+        values.next().filter(|first| values.all(|other| other == *first)).unwrap_or_default()
     }
 
     pub fn given(&self, name: &str) -> Option<String> {
         Some(self.get(name).trim().to_owned()).filter(|value| !value.is_empty())
+    }
+}
+
+impl FromIterator<(String, String)> for Form {
+    fn from_iter<I: IntoIterator<Item = (String, String)>>(fields: I) -> Self {
+        Self(fields.into_iter().collect())
     }
 }
 

@@ -151,3 +151,24 @@ fn a_callback_at_an_ipv6_literal_works() {
     rig.note("e1");
     assert_eq!(hook.wait("/a", 1)[0].headers["host"], hook.origin.replace("https://", ""));
 }
+
+#[test]
+fn the_operator_is_told_what_is_wrong_with_a_certificate() {
+    let cases: [(fn(&mut rcgen::CertificateParams), _); 4] = [
+        (|params| params.is_ca = rcgen::IsCa::Ca(rcgen::BasicConstraints::Unconstrained), "CA:FALSE"),
+        (|params| params.subject_alt_names.truncate(0), "for another name"),
+        (|params| params.not_after = rcgen::date_time_ymd(2001, 1, 1), "has expired"),
+        (|params| params.distinguished_name.push(rcgen::DnType::CommonName, "unknown"), "intermediate certificates"),
+    ];
+    for (change, cause) in cases {
+        let (rig, certificate) = (Rig::prepare(NOTE_TYPE, &[]), signing::changed_certificate(change));
+        if !cause.contains("intermediate") {
+            std::fs::write(rig.process.path("ca.pem"), &certificate.pem).unwrap();
+        }
+        let hook = Hook::on_listener(std::net::TcpListener::bind("127.0.0.1:0").unwrap(), true, certificate.into());
+        let rig = Rig { hook, ..rig }.started();
+        assert_eq!(rig.agent().fails("events/subscribe", &rig.notes("/a"), -32015)["data"]["reason"], "tls_error");
+        let refusals = until("the refusal", || Some(rig.get("/api/refusals")).filter(|list| list["data"] != json!([])));
+        assert!(refusals.to_string().contains(cause), "{refusals}");
+    }
+}

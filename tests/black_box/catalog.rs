@@ -92,3 +92,16 @@ fn c3_the_shipped_catalog_has_the_five_samples() {
         ]
     );
 }
+
+#[test]
+fn a_cut_payload_fits_the_schema_that_clients_are_given() {
+    let closed = r#"truncate = { field = "/text", flag = "is_cut" }
+payload_schema = { type = "object", properties = { text = { type = "string" } }, additionalProperties = false }"#;
+    let rig = Rig::with_config(&format!("[[events]]\nname = '{NOTE}'\nscope = 'notes:read'\n{closed}"), &[]);
+    let agent = rig.agent();
+    agent.subscribe(&rig.notes("/a"));
+    rig.emit(NOTE, "e1", json!({ "text": "x".repeat(300_000) }));
+    let (list, posts) = (agent.call("events/list", &json!({})), rig.hook.wait("/a", 1));
+    assert!(posts[0].json["data"]["is_cut"] == true);
+    assert!(jsonschema::is_valid(&list["events"][0]["payloadSchema"], &posts[0].json["data"]));
+}

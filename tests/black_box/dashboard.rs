@@ -170,3 +170,16 @@ fn the_webhooks_list_is_searched_and_paged() {
         [50, 10, 1]
     );
 }
+
+#[test]
+fn a_logins_pins_and_dialect_can_be_changed() {
+    let rig = Rig::new(&[]);
+    let (agent, cookie) = (rig.agent(), sign_in(&rig, ADMIN_KEY).cookie());
+    let csrf = page(&rig, &cookie, "/logins").field("csrf");
+    for (action, field) in [("pins", ("only", r#"{"topic": ["a"]}"#)), ("dialect", ("dialect", "final"))] {
+        let url = rig.url(&format!("/dashboard/logins/{}/{action}", agent.id));
+        assert_eq!(post_form(&url, &[("cookie", &cookie)], &[("csrf", &csrf), field]).status, 303);
+    }
+    agent.fails("events/poll", &json!({ "name": NOTE }), -32024);
+    assert!(page(&rig, &cookie, "/logins").text.contains("<option selected>final"));
+}

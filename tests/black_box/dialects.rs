@@ -88,3 +88,22 @@ fn d_the_setting_forces_a_dialect() {
     rig.note("e1");
     assert!(rig.hook.wait("/a?mcp_event_subscription=1", 1)[0].headers["webhook-id"].starts_with("msg_"));
 }
+
+#[test]
+fn d_a_login_has_a_dialect_for_a_client_that_declares_none() {
+    let rig = Rig::new(&[]);
+    let (agent, unknown) = (rig.login(json!({ "dialect": "final" })), json!({ "name": "nope" }));
+    let change = |arguments: &[&str]| rig.process.run(&[&["logins", "change", &agent.id], arguments].concat()).0;
+    agent.fails("events/poll", &unknown, -32023);
+    agent.subscribe(&rig.notes("/a"));
+    assert_eq!(change(&["--scopes", "sms:read"]), 0);
+    assert_eq!(rig.hook.wait("/a", 1)[0].json["type"], "terminated");
+    agent.fails("events/poll", &unknown, -32023);
+
+    for dialect in ["auto", "draft"] {
+        assert_eq!(change(&["--dialect", dialect]), 0);
+        agent.fails("events/poll", &unknown, -32011);
+        agent.in_final().fails("events/poll", &unknown, -32023);
+    }
+    assert_eq!(change(&[]), 2);
+}

@@ -154,6 +154,31 @@ fn default_scopes_and_pins_come_from_the_settings_and_a_claim() {
         rig.bearer(&signer.sign(&with(&with(&claims(0), "/scope", "openid"), "/own", json!({ "topic": ["a"] }))));
     agent.call("events/poll", &json!({ "name": NOTE, "arguments": { "topic": "a" } }));
     agent.fails("events/poll", &json!({ "name": NOTE }), -32012);
+
+    let with_pins = |pins| rig.bearer(&signer.sign(&with(&claims(0), "/own", pins)));
+    with_pins(json!("*")).cursor(NOTE);
+    rig.note("e1");
+    let nobody = with_pins(json!({}));
+    nobody.fails("events/poll", &json!({ "name": NOTE }), -32012);
+    assert_eq!(nobody.call("events/list", &json!({}))["events"], json!([]));
+    for (tool, arguments) in [("events_recent", json!({})), ("events_get", json!({ "eventId": "e1" }))] {
+        assert!(!nobody.tool(tool, arguments).to_string().contains(NOTE), "{tool}");
+    }
+}
+
+#[test]
+fn clients_are_told_only_the_scopes_that_the_issuer_knows() {
+    let cases = [
+        ("", json!(["notes:read", "webhooks:write"])),
+        ("default_scopes = ['notes:read']", Value::Null),
+        ("default_scopes = ['notes:read']\nadvertised_scopes = ['openid']", json!(["openid"])),
+    ];
+    for (settings, scopes) in cases {
+        let (rig, _) = start(settings);
+        assert_eq!(rig.get("/.well-known/oauth-protected-resource")["scopes_supported"], scopes);
+        let refused = rig.bearer("").send("events/list", &json!({}), &[]);
+        assert_eq!(refused.header("www-authenticate").contains("notes:read"), settings.is_empty());
+    }
 }
 
 #[test]

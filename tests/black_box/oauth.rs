@@ -2,6 +2,8 @@
 
 use std::collections::HashMap;
 
+use base64::prelude::{BASE64_STANDARD, Engine};
+
 use crate::support::http::{encode, post_form, send};
 use crate::support::*;
 
@@ -106,10 +108,14 @@ impl<'a> App<'a> {
 #[test]
 fn the_401_leads_to_the_metadata() {
     let rig = Rig::new(&[]);
-    let challenge = format!(r#"Bearer resource_metadata="{}""#, rig.url("/.well-known/oauth-protected-resource/mcp"));
-    assert_eq!(rig.bearer("").send("server/discover", &json!({}), &[]).header("www-authenticate"), challenge);
     let scopes =
-        json!(["mailbox:read", "emails:read", "sms:read", "whatsapp:read", "amb:read", "notes:read", "webhooks:write"]);
+        ["mailbox:read", "emails:read", "sms:read", "whatsapp:read", "amb:read", "notes:read", "webhooks:write"];
+    let metadata = rig.url("/.well-known/oauth-protected-resource/mcp");
+    let challenge = format!(r#"Bearer resource_metadata="{metadata}", scope="{}""#, scopes.join(" "));
+    for reply in [rig.bearer("").send("server/discover", &json!({}), &[]), send("GET", &rig.url("/mcp"), &[], "")] {
+        assert_eq!((reply.status, reply.header("www-authenticate")), (401, &*challenge));
+    }
+    let scopes = json!(scopes);
     for path in ["", "/mcp"] {
         let resource = rig.get(&format!("/.well-known/oauth-protected-resource{path}"));
         assert_eq!(
@@ -264,7 +270,7 @@ fn a_code_works_once_for_its_own_client_verifier_and_address() {
 }
 
 #[test]
-fn refresh_tokens_rotate_and_a_reused_one_ends_the_session() {
+fn a_refresh_token_serves_parallel_calls_and_a_lost_answer() {
     let rig = Rig::new(&[]);
     let app = App::new(&rig);
     let first = app.sign_in(&rig.agent().key, &SCOPES);
@@ -275,10 +281,111 @@ fn refresh_tokens_rotate_and_a_reused_one_ends_the_session() {
             .status,
         401
     );
-    let second = app.refresh(&first).expect(200);
+    let answers = std::thread::scope(|threads| {
+        [(); 8].map(|()| threads.spawn(|| app.refresh(&first).expect(200))).map(|thread| thread.join().unwrap())
+    });
+    for tokens in answers.iter().chain([&first]) {
+        assert!(app.works(tokens) && app.works(&app.refresh(tokens).expect(200)));
+    }
+}
+
+#[test]
+#[ignore = "needs libfaketime and PostgreSQL"]
+fn the_grace_of_a_refresh_token_holds_on_every_node_and_later_reuse_ends_the_session() {
+    let (database, mut rig) = (postgres::Server::start(&[]), Rig::prepare(NOTE_TYPE, &[]));
+    let step = crate::process::fake_clock(&mut rig);
+    rig.process.use_postgres(&database.url("postgres"));
+    let mut other = Rig { process: rig.process.twin(), hook: rig.hook.clone(), source: String::new() };
+    let rig = rig.started();
+    other.process.start();
+    let app = App::new(&rig);
+    let elsewhere = App { rig: &other, id: app.id.clone() };
+    let first = app.sign_in(&rig.agent().key, &SCOPES);
+    app.refresh(&first).expect(200);
+    step("+60");
+    let second = elsewhere.refresh(&first).expect(200);
     assert!(app.works(&second));
-    assert_eq!(app.refresh(&first).expect(400)["error"], "invalid_grant");
-    assert!(!app.works(&second) && app.refresh(&second).status == 400);
+    step("+121");
+    let third = app.refresh(&second).expect(200);
+    assert_eq!(elsewhere.refresh(&first).expect(400)["error"], "invalid_grant");
+    assert_eq!(app.refresh(&third).status, 400);
+    until("the session's end to reach the other node", || (!app.works(&third)).then_some(()));
+}
+
+#[test]
+fn harmless_variations_of_requests_are_taken() {
+    let rig = Rig::new(&[]);
+    let mut uris: Vec<_> = (0..13).map(|port| format!("http://localhost:{}/back", 3000 + port)).collect();
+    uris.extend([REDIRECT.into(), "http://unusable.example/back".into()]);
+    let registered = register(&rig, json!({ "redirect_uris": uris, "client_name": null, "scope": ["a"] })).expect(201);
+    let app = App { rig: &rig, id: registered["client_id"].as_str().unwrap().into() };
+    assert_eq!(app.page(&[("redirect_uri", "http://unusable.example/back")]).status, 400);
+
+    let (resource, with_slash) = (rig.url("/mcp"), rig.url("/mcp/"));
+    let resources = [("resource", &*resource), ("resource", &resource), ("resource", &with_slash)];
+    assert_eq!(app.page(&resources).status, 200);
+    let page = app.page(&[("scope", "notes:read,sms:read")]).text;
+    assert!(page.contains("sms:read") && !page.contains("amb:read"));
+    assert_eq!(app.page(&[("redirect_uri", REDIRECT), ("redirect_uri", &uris[0])]).status, 400);
+
+    let tokens = app.exchange(&app.code(&rig.agent().key, &SCOPES), &resources).expect(200);
+    let in_json = json!({ "grant_type": "refresh_token", "refresh_token": tokens["refresh_token"] }).to_string();
+    let headers = [("content-type", "application/json; charset=utf-8")];
+    assert!(app.works(&send("POST", &rig.url("/oauth/token/"), &headers, in_json).expect(200)));
+}
+
+#[test]
+fn a_client_that_registers_with_a_secret_has_to_give_it_in_either_place() {
+    let rig = Rig::new(&[]);
+    let metadata = json!({ "redirect_uris": [REDIRECT], "token_endpoint_auth_method": "client_secret_basic" });
+    let registered = register(&rig, metadata).expect(201);
+    let [id, secret] = ["client_id", "client_secret"].map(|name| registered[name].as_str().unwrap());
+    let app = App { rig: &rig, id: id.into() };
+    let code = app.code(&rig.agent().key, &SCOPES);
+    assert_eq!(app.exchange(&code, &[("client_secret", "wrong")]).expect(401)["error"], "invalid_client");
+    let tokens = app.exchange(&code, &[("client_secret", secret)]).expect(200);
+    app.refresh(&tokens).expect(401);
+    let basic = format!("Basic {}", BASE64_STANDARD.encode(format!("{id}:{secret}")));
+    let fields = [("grant_type", "refresh_token"), ("refresh_token", tokens["refresh_token"].as_str().unwrap())];
+    assert!(app.works(&post_form(&rig.url("/oauth/token"), &[("authorization", &basic)], &fields).expect(200)));
+}
+
+#[test]
+fn a_tool_call_that_lacks_a_scope_is_challenged_and_the_next_sign_in_cuts_nobody_off() {
+    let rig = Rig::new(&[]);
+    let (app, parent) = (App::new(&rig), rig.agent());
+    let notes = app.agent(&app.sign_in(&parent.key, &["notes:read", "webhooks:write"]));
+    let id = notes.subscribe(&rig.notes("/a"));
+    let call = json!({ "name": "events_recent", "arguments": { "name": "sms.received" } });
+    let refused = notes.send("tools/call", &call, &[]);
+    let challenge = refused.header("www-authenticate");
+    assert!(refused.status == 403 && challenge.starts_with(r#"Bearer error="insufficient_scope""#), "{refused:?}");
+    assert!(challenge.ends_with(r#"scope="sms:read notes:read webhooks:write""#), "{challenge}");
+    notes.send("events/poll", &json!({ "name": "sms.received" }), &[]).expect(200);
+    // Signing in gains a login key nothing.
+    assert_eq!(rig.login(json!({ "scopes": [] })).call("tools/call", &call)["isError"], true);
+
+    let sms = app.agent(&app.sign_in(&parent.key, &["sms:read"]));
+    assert_eq!(sms.call("tools/call", &call)["structuredContent"], json!({ "events": [] }));
+    sms.fails("events/poll", &json!({ "name": NOTE }), -32012);
+    rig.note("e1");
+    rig.hook.wait("/a", 1);
+    assert_eq!(notes.subscribe(&rig.notes("/a")), id);
+}
+
+#[test]
+fn a_grant_follows_the_pins_and_dialect_of_its_key() {
+    let rig = Rig::new(&[]);
+    let (app, parent) = (App::new(&rig), rig.agent());
+    let agent = app.agent(&app.sign_in(&parent.key, &SCOPES));
+    let id = agent.subscribe(&rig.notes("/a"));
+    let change = json!({ "only": { "topic": ["a"] }, "dialect": "final" });
+    rig.admin("PATCH", &format!("/api/logins/{}", parent.id), change).expect(200);
+    agent.fails("events/poll", &json!({ "name": NOTE }), -32024);
+    let actor = rig.actor(&id);
+    assert_eq!(actor["status"], "suspended");
+    rig.admin("PATCH", &format!("/api/logins/{}", actor["login"].as_str().unwrap()), json!({ "only": {} }))
+        .refused(422, &parent.id);
 }
 
 #[test]
@@ -315,7 +422,7 @@ fn a_token_is_for_the_endpoint_that_it_was_asked_for() {
     assert!(
         reply.status == 401
             && reply.header("www-authenticate").contains("invalid_token")
-            && reply.header("www-authenticate").ends_with("/other\"")
+            && reply.header("www-authenticate").contains("/other\"")
     );
 }
 

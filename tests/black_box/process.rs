@@ -388,7 +388,7 @@ fn embedded_every_change_is_synced_before_its_answer() {
 }
 
 /// Returns the way to set the router's clock off by some time.
-fn fake_clock(rig: &mut Rig) -> impl Fn(&str) + use<> {
+pub fn fake_clock(rig: &mut Rig) -> impl Fn(&str) + use<> {
     let clock = rig.process.path("clock");
     let library = "/usr/$LIB/faketime/libfaketimeMT.so.1";
     let variables = [

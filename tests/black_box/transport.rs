@@ -87,13 +87,13 @@ fn t3_headers_must_agree_with_the_body() {
         (&json!(-32022), &json!(STATELESS))
     );
 
-    let strict = Rig::new(&[("MCP__DIALECT", "final")]);
-    assert_eq!(strict.agent().send("events/poll", &poll, &[("mcp-name", "")]).expect(400)["error"]["code"], -32020);
+    let forced = Rig::new(&[("MCP__DIALECT", "final")]);
+    forced.agent().send("events/poll", &poll, &[("mcp-name", "")]).expect(200);
 }
 
 #[test]
 fn t4_strangers_other_origins_and_get_are_refused() {
-    let rig = Rig::new(&[("SERVER__ALLOWED_ORIGINS", "https://app.example")]);
+    let rig = Rig::new(&[("SERVER__ALLOWED_ORIGINS", "https://app.example,chrome-extension://abcdef")]);
     let agent = rig.agent();
     for key in ["", "nonsense", ADMIN_KEY, &rig.source, &format!("{}0", agent.key)] {
         let reply = rig.bearer(key).send("events/list", &json!({}), &[]);
@@ -101,7 +101,10 @@ fn t4_strangers_other_origins_and_get_are_refused() {
     }
     let from = |origin| agent.send("events/list", &json!({}), &[("origin", origin)]);
     assert_eq!(["https://evil.example", "null", &rig.process.url].map(|origin| from(origin).status), [403, 403, 200]);
-    assert_eq!(from("https://app.example").header("access-control-allow-origin"), "https://app.example");
+    for origin in ["https://app.example", "chrome-extension://abcdef", "https://claude.ai", "https://chatgpt.com"] {
+        assert_eq!(from(origin).header("access-control-allow-origin"), origin);
+    }
+    assert_eq!(rig.bearer("").send("events/list", &json!({}), &[("origin", "https://claude.ai")]).status, 401);
     assert_eq!(http::call("GET", &agent.url, &agent.key, &Value::Null).status, 405);
 }
 
@@ -126,6 +129,57 @@ fn t5_t6_absent_fields_have_defaults_and_answers_suit_strict_clients() {
         (list.get("nextCursor"), list["events"][5].get("description"), &list["cacheScope"]),
         (None, None, &json!("private"))
     );
+}
+
+#[test]
+fn t2_initialize_negotiates_by_its_body_whatever_the_header_says() {
+    let rig = Rig::new(&[]);
+    for header in ["2024-11-05", "2099-01-01", LEGACY[0]] {
+        let result = rig.agent().on(header).call("initialize", &json!({ "protocolVersion": LEGACY[1] }));
+        assert_eq!(result["protocolVersion"], LEGACY[1]);
+    }
+}
+
+#[test]
+fn every_route_takes_spare_slashes_head_and_the_headers_of_proxies() {
+    let rig = Rig::new(&[]);
+    for path in ["/mcp/", "//mcp", "/mcp?from=proxy"] {
+        Agent { url: rig.url(path), ..rig.agent() }.call("events/list", &json!({}));
+    }
+    http::call("POST", &rig.url("/ingest/"), &rig.source, &json!({ "name": NOTE, "data": {} })).expect(202);
+
+    let pages = [
+        "/healthz",
+        "/readyz/",
+        "/metrics",
+        "/api/logins/",
+        "/dashboard/",
+        "/openapi.json",
+        "/.well-known/oauth-protected-resource/mcp/",
+    ];
+    let ask = |line: String, more: &str| {
+        let request = format!("{line}\r\nauthorization: bearer {ADMIN_KEY}\r\n{more}\r\n");
+        std::io::read_to_string(http::raw(&rig.process.url, &request)).unwrap()
+    };
+    for path in pages {
+        let head = ask(format!("HEAD {path} HTTP/1.1"), "host: x\r\nconnection: close\r\n");
+        assert!(head.starts_with("HTTP/1.1 200") && head.ends_with("\r\n\r\n"), "{path}: {head}");
+        assert!(ask(format!("GET {path} HTTP/1.0"), "").contains(" 200 OK"), "{path}");
+    }
+
+    // Java's client offers HTTP/2 in this way, and curl waits for leave to send a large body.
+    let event = json!({ "name": NOTE, "data": {} }).to_string();
+    let habits =
+        ["connection: Upgrade, HTTP2-Settings\r\nupgrade: h2c\r\nhttp2-settings: AAEAAEAA", "expect: 100-continue"];
+    for habit in habits {
+        let (key, length) = (&rig.source, event.len());
+        let request = format!(
+            "POST /ingest HTTP/1.1\r\nhost: x\r\n{habit}\r\nauthorization: Bearer {key}\r\ncontent-length: {length}\r\n\r\n{event}"
+        );
+        let lines = std::io::BufRead::lines(std::io::BufReader::new(http::raw(&rig.process.url, &request)));
+        let status = lines.map(Result::unwrap).find(|line| line.starts_with("HTTP/") && !line.contains(" 100 "));
+        assert_eq!(status.unwrap(), "HTTP/1.1 202 Accepted", "{habit}");
+    }
 }
 
 #[test]

@@ -10,6 +10,7 @@ use std::time::Duration;
 use actix_tls::connect::{ConnectError, ConnectInfo, Connection};
 use awc::http::{Method, Uri, header};
 use futures_util::future::select_ok;
+use rustls::CertificateError;
 use rustls::pki_types::{CertificateDer, ServerName};
 use tokio::net::TcpStream;
 use tokio_rustls::TlsConnector;
@@ -118,7 +119,25 @@ impl Dialer {
             return Ok(Either::Left(tcp));
         }
         let name = ServerName::try_from(host).map_err(|cause| Failure::Tls.because(cause))?;
-        Ok(Either::Right(Box::new(self.tls.connect(name, tcp).await.map_err(|cause| Failure::Tls.because(cause))?)))
+        Ok(Either::Right(Box::new(
+            self.tls.connect(name, tcp).await.map_err(|cause| tls_failure(&cause).because(cause))?,
+        )))
+    }
+}
+
+fn tls_failure(error: &io::Error) -> Failure {
+    use CertificateError::*;
+    let Some(rustls::Error::InvalidCertificate(fault)) = error.get_ref().and_then(|inner| inner.downcast_ref()) else {
+        return Failure::Tls;
+    };
+    match fault {
+        // The latter is from a trusted certificate that has only its name in common with the issuer.
+        UnknownIssuer | BadSignature => Failure::UnknownIssuer,
+        NotValidForName | NotValidForNameContext { .. } => Failure::OtherName,
+        Expired | ExpiredContext { .. } | NotValidYet | NotValidYetContext { .. } => Failure::OutOfDate,
+        // rustls has no variant for this one of its verifier's errors.
+        Other(other) if other.to_string() == "CaUsedAsEndEntity" => Failure::CaCertificate,
+        _ => Failure::Tls,
     }
 }
 

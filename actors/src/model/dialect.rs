@@ -27,18 +27,15 @@ pub enum DialectSetting {
 }
 
 impl DialectSetting {
-    /// The dialect of a request with these client capabilities.
-    pub fn of(self, capabilities: &Value) -> Dialect {
-        match self {
-            Self::Auto if !capabilities["extensions"][EXTENSION].is_null() => Dialect::Final,
-            Self::Auto | Self::Draft => Dialect::Draft,
-            Self::Final => Dialect::Final,
+    /// The dialect of a request with these client capabilities, from a login that may have one of its own.
+    pub fn of(self, capabilities: &Value, of_login: Option<Dialect>) -> Dialect {
+        let is_declared = !capabilities["extensions"][EXTENSION].is_null();
+        match (self, of_login) {
+            (_, Some(dialect)) if !is_declared => dialect,
+            (Self::Auto, _) if is_declared => Dialect::Final,
+            (Self::Auto | Self::Draft, _) => Dialect::Draft,
+            (Self::Final, _) => Dialect::Final,
         }
-    }
-
-    /// Several clients leave `Mcp-Name` off `events/*`, so only a strict router insists on it.
-    pub fn requires_name_header(self) -> bool {
-        self == Self::Final
     }
 
     /// Whether `webhook-id` is the event's id rather than an id of the message.
@@ -49,6 +46,10 @@ impl DialectSetting {
 }
 
 impl Dialect {
+    pub fn name(self) -> &'static str {
+        if self == Self::Final { "final" } else { "draft" }
+    }
+
     pub fn sends_control_bodies(self) -> bool {
         self == Self::Final
     }

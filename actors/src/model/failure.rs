@@ -19,7 +19,7 @@ pub enum Failure {
     Refused,
     #[error("the connection broke, or the answer was not HTTP")]
     Broken,
-    #[error("the TLS handshake failed; a private certificate needs callbacks.ca_file")]
+    #[error("the TLS handshake failed")]
     Tls,
     #[error("no answer came in time")]
     Timeout,
@@ -27,6 +27,18 @@ pub enum Failure {
     Status(u16),
     #[error("the body of the answer was cut short, too long, or not what was asked for")]
     WrongBody,
+    #[error(
+        "its certificate's issuer is unknown; the server has to send its intermediate certificates too, and a private root belongs in callbacks.ca_file"
+    )]
+    UnknownIssuer,
+    #[error(
+        "its certificate is marked as a CA's, as `openssl req -x509` does by default; make it with -addext basicConstraints=CA:FALSE"
+    )]
+    CaCertificate,
+    #[error("its certificate is for another name, or lacks a subjectAltName")]
+    OtherName,
+    #[error("its certificate has expired, or is not valid yet")]
+    OutOfDate,
 }
 
 /// A failure with what caused it, which is for operators alone.
@@ -58,7 +70,7 @@ impl Failure {
     pub fn reason(self) -> &'static str {
         match self {
             Self::Unresolved | Self::Forbidden | Self::Refused | Self::Broken => "connection_refused",
-            Self::Tls => "tls_error",
+            Self::Tls | Self::UnknownIssuer | Self::CaCertificate | Self::OtherName | Self::OutOfDate => "tls_error",
             Self::Timeout => "timeout",
             Self::Status(400..500) => "http_4xx",
             Self::Status(500..) => "http_5xx",

@@ -7,6 +7,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use crate::model::catalog::EventType;
+use crate::model::dialect::Dialect;
 use crate::model::json;
 use crate::model::refusal::Refusal;
 use crate::model::selector::Selector;
@@ -23,6 +24,9 @@ pub struct Login {
     pub scopes: Vec<String>,
     /// Filters that it must give, each with the values that are its own.
     pub only: BTreeMap<String, Vec<Value>>,
+    /// For a client that does not say which it speaks.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub dialect: Option<Dialect>,
     pub created_at: Moment,
     /// For an OAuth grant: the login whose key made it, and beyond which it never reaches.
     pub parent: Option<String>,
@@ -65,9 +69,32 @@ impl Login {
     /// All that this login may read of a type. Every way of reading events is bounded by this.
     pub fn view(&self, kind: &Arc<EventType>) -> Result<Selector, Refusal> {
         self.require([kind.scope.as_str()])?;
+        if let Some((name, _)) = self.only.iter().find(|(_, values)| values.is_empty()) {
+            return Err(Refusal::Pinned(format!(
+                "This login is pinned to no value of `{name}`, so it sees no events."
+            )));
+        }
         Selector::pinned(&self.workspace, kind, &self.only).map_err(|name| {
             Refusal::Pinned(format!("This login is pinned by the filter `{name}`, which {} does not have.", kind.name))
         })
+    }
+
+    /// The type's entry in `events/list`, in which each pinned filter is required and lists its values.
+    pub fn describe(&self, kind: &EventType) -> Value {
+        let mut descriptor = kind.descriptor.clone();
+        let schema = &mut descriptor["inputSchema"];
+        for (filter, values) in kind.filters().iter().filter_map(|filter| Some((filter, self.only.get(&filter.name)?)))
+        {
+            let argument = &mut schema["properties"][&filter.name];
+            match if filter.op.takes_list() { &mut argument["items"] } else { argument } {
+                Value::Object(one_value) => drop(one_value.insert("enum".into(), values.as_slice().into())),
+                any => *any = serde_json::json!({ "enum": values }),
+            }
+            let mut required = schema["required"].as_array().cloned().unwrap_or_default();
+            required.extend(Some(Value::from(&*filter.name)).filter(|name| !required.contains(name)));
+            schema["required"] = required.into();
+        }
+        descriptor
     }
 
     /// The selector for `arguments`, if it stays within this login's view.

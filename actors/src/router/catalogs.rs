@@ -64,7 +64,7 @@ impl Record for Version {
 
 /// Reads the type's versions in their order, and stores its own as the next unless it is among them.
 async fn share_outline(directory: &Directory, kind: &mut EventType) -> StoreResult<()> {
-    let (own, mut known) = (kind.outline(), Vec::new());
+    let (own, mut known) = (kind.outline.clone(), Vec::new());
     loop {
         let id = format!("{}/{}", kind.name, known.len());
         let next = (!known.contains(&own)).then(|| Version { id: id.clone(), outline: own.clone() });

@@ -90,6 +90,7 @@ impl Directory {
             let Some(parent) = self.get::<Login>(parent).await? else { return Ok(None) };
             login.scopes.retain(|scope| parent.holds(scope));
             login.only = parent.only;
+            login.dialect = login.dialect.or(parent.dialect);
         }
         Ok(Some(login).filter(|login| !login.is_revoked()))
     }

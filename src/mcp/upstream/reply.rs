@@ -138,7 +138,7 @@ impl Reply {
                 .and_then(|error| serde_json::from_str::<Value>(error).ok())
                 .filter(Value::is_object)
             {
-                return Err(Fault { status, error });
+                return Err(Fault::of(status, error));
             }
         }
         Err(not_mcp)

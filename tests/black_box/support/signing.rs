@@ -36,7 +36,14 @@ pub struct Certificate {
 }
 
 pub fn certificate() -> Certificate {
-    let made = rcgen::generate_simple_self_signed(["127.0.0.1", "::1", "localhost"].map(String::from)).unwrap();
+    changed_certificate(|_| ())
+}
+
+pub fn changed_certificate(change: fn(&mut rcgen::CertificateParams)) -> Certificate {
+    let mut params = rcgen::CertificateParams::new(["127.0.0.1", "::1", "localhost"].map(String::from)).unwrap();
+    change(&mut params);
+    let signing_key = rcgen::KeyPair::generate().unwrap();
+    let made = rcgen::CertifiedKey { cert: params.self_signed(&signing_key).unwrap(), signing_key };
     let key = PrivateKeyDer::Pkcs8(made.signing_key.serialize_der().into());
     let server = rustls::ServerConfig::builder_with_provider(provider())
         .with_safe_default_protocol_versions()

@@ -80,6 +80,8 @@ pub struct EventType {
     pub definition: Definition,
     /// Its entry in `events/list`.
     pub descriptor: Value,
+    /// Of what sources send, as agents get it.
+    pub outline: Outline,
     /// The filters that clients may give, then one for the field of the fetch tool.
     pub(crate) filters: Arc<[Filter]>,
     pub(crate) fields: Arc<[Field]>,
@@ -126,6 +128,10 @@ impl EventType {
         if let Some(keep) = &keep {
             payload_schema = keep.schema(&payload_schema);
         }
+        let outline = Outline::of(&payload_schema);
+        if let Some(rule) = &definition.truncate {
+            declare_flag(&mut payload_schema, rule);
+        }
         let mut descriptor = json!({
             "name": definition.name,
             "delivery": if replay { &["webhook", "push", "poll"][..] } else { &["webhook", "push"] },
@@ -159,6 +165,7 @@ impl EventType {
             replay,
             definition,
             descriptor,
+            outline,
             filters,
             fields: layout.iter().cloned().map(Field::new).collect(),
             layouts: vec![layout],
@@ -172,15 +179,11 @@ impl EventType {
         })
     }
 
-    pub fn outline(&self) -> Outline {
-        Outline::of(&self.descriptor["payloadSchema"])
-    }
-
     /// Takes every outline that it has had, its own among them.
     pub(crate) fn learn_versions(&mut self, known: &[Outline]) {
-        let (own, versions) = (self.outline(), (0..).zip(known));
-        self.schema_version = versions.clone().find(|(_, outline)| **outline == own).map_or(0, |(version, _)| version);
-        self.broken_versions = versions.filter(|(_, old)| old.is_broken_by(&own)).map(|(version, _)| version).collect();
+        let (own, versions) = (&self.outline, (0..).zip(known));
+        self.schema_version = versions.clone().find(|(_, outline)| *outline == own).map_or(0, |(version, _)| version);
+        self.broken_versions = versions.filter(|(_, old)| old.is_broken_by(own)).map(|(version, _)| version).collect();
     }
 
     /// Requires that its payloads still are what somebody expects who began with this version of their schema.
@@ -190,6 +193,19 @@ impl EventType {
 
     pub fn filters(&self) -> &[Filter] {
         &self.filters[..self.definition.filters.len()]
+    }
+}
+
+/// A schema that forbids other properties would not allow a payload that was cut.
+fn declare_flag(schema: &mut Value, rule: &Truncate) {
+    let target = schema["$ref"].as_str().and_then(|reference| reference.strip_prefix('#')).map(String::from);
+    for pointer in target.iter().map(String::as_str).chain([""]) {
+        let object = schema.pointer_mut(pointer).and_then(Value::as_object_mut);
+        let properties = object.and_then(|object| object.entry("properties").or_insert(json!({})).as_object_mut());
+        let meaning = format!("True if {} was cut to fit the webhook.", rule.field);
+        properties.map(|properties| {
+            properties.entry(&rule.flag).or_insert(json!({ "type": "boolean", "description": meaning }))
+        });
     }
 }
 
