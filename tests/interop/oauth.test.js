@@ -7,6 +7,9 @@ import { createInterface } from "node:readline";
 import { test } from "node:test";
 import { Client, StreamableHTTPClientTransport, UnauthorizedError } from "@modelcontextprotocol/client";
 import { EventsClientExtension } from "@modelcontextprotocol/client/ext/events";
+import { UnauthorizedError as OlderUnauthorizedError } from "@modelcontextprotocol/sdk/client/auth.js";
+import { Client as OlderClient } from "@modelcontextprotocol/sdk/client/index.js";
+import { StreamableHTTPClientTransport as OlderTransport } from "@modelcontextprotocol/sdk/client/streamableHttp.js";
 import { browse, gather, listen, NOTE, picture, Rig, ROOT, until } from "./support.js";
 
 async function allow(page, address, key) {
@@ -16,21 +19,27 @@ async function allow(page, address, key) {
   await page.waitForURL(/code=/);
 }
 
+/** What the official clients need for OAuth. What they save is in `kept`. */
+async function memoryProvider(t, clientMetadataUrl) {
+  const back = createServer((_, response) => response.end("Back."));
+  const redirectUrl = `http://127.0.0.1:${await listen(t, back)}/back`;
+  const clientMetadata = { client_name: "Night Owl", redirect_uris: [redirectUrl] };
+  const kept = {};
+  const authProvider = { redirectUrl, clientMetadata, clientMetadataUrl };
+  for (const name of ["ClientInformation", "Tokens", "CodeVerifier", "DiscoveryState"]) {
+    authProvider[`save${name}`] = (value) => Object.assign(kept, { [name]: value });
+    authProvider[name[0].toLowerCase() + name.slice(1)] = () => kept[name];
+  }
+  authProvider.redirectToAuthorization = (url) => Object.assign(kept, { url });
+  return { authProvider, kept };
+}
+
 for (const registration of ["dynamic registration", "a metadata document"]) {
   test(`the official client goes from its first 401 to a delivery, by ${registration}`, async (t) => {
     const rig = await Rig.start(t, { env: { ROOKERY_AUTH__ACCESS_TOKEN_LIFETIME: "2s" } });
-    const back = createServer((_, response) => response.end("Back."));
-    const redirectUrl = `http://127.0.0.1:${await listen(t, back)}/back`;
-    const clientMetadata = { client_name: "Night Owl", redirect_uris: [redirectUrl] };
     const clientMetadataUrl = registration === "a metadata document" ? `${rig.hook.origin}/client.json` : undefined;
-    rig.hook.handler = () => Response.json({ ...clientMetadata, client_id: clientMetadataUrl });
-    const kept = {};
-    const authProvider = { redirectUrl, clientMetadata, clientMetadataUrl };
-    for (const name of ["ClientInformation", "Tokens", "CodeVerifier", "DiscoveryState"]) {
-      authProvider[`save${name}`] = (value) => Object.assign(kept, { [name]: value });
-      authProvider[name[0].toLowerCase() + name.slice(1)] = () => kept[name];
-    }
-    authProvider.redirectToAuthorization = (url) => Object.assign(kept, { url });
+    const { authProvider, kept } = await memoryProvider(t, clientMetadataUrl);
+    rig.hook.handler = () => Response.json({ ...authProvider.clientMetadata, client_id: clientMetadataUrl });
     const transport = () => new StreamableHTTPClientTransport(new URL(`${rig.url}/mcp`), { authProvider });
     const client = (extensions) =>
       new Client({ name: "x", version: "1" }, { versionNegotiation: { mode: "auto" }, extensions });
@@ -40,7 +49,7 @@ for (const registration of ["dynamic registration", "a metadata document"]) {
     const page = await browse(t, { viewport: { width: 900, height: 900 } });
     await page.goto(kept.url.href);
     assert.equal(await page.getByRole("heading").textContent(), "Connect Night Owl");
-    assert.match(await page.textContent("main"), new RegExp(new URL(redirectUrl).host));
+    assert.match(await page.textContent("main"), new RegExp(new URL(authProvider.redirectUrl).host));
     await page.getByLabel("sms:read").uncheck();
     await page.getByLabel("Your login key").fill("wrong");
     await page.getByRole("button", { name: "Allow" }).click();
@@ -65,6 +74,37 @@ for (const registration of ["dynamic registration", "a metadata document"]) {
     assert.equal((await rig.admin("GET", "/api/subscriptions")).data[0].client, "Night Owl");
   });
 }
+
+test("the official client 1.x stays signed in through parallel calls across a token's expiry", async (t) => {
+  const rig = await Rig.start(t, { env: { ROOKERY_AUTH__ACCESS_TOKEN_LIFETIME: "3s" } });
+  const { authProvider, kept } = await memoryProvider(t);
+  // The client itself fails a call whose 401 comes just after another's refresh, so the refreshes wait for each other.
+  const [parallel, refreshed] = [8, []];
+  const spy = async (url, init) => {
+    if (init?.body instanceof URLSearchParams && init.body.has("refresh_token")) {
+      refreshed.push(init.body.get("refresh_token"));
+      await until("the other refreshes", () => refreshed.length % parallel === 0);
+    }
+    return fetch(url, init);
+  };
+  const transport = () => new OlderTransport(new URL(`${rig.url}/mcp`), { authProvider, fetch: spy });
+  const first = transport();
+  await assert.rejects(new OlderClient({ name: "x", version: "1" }).connect(first), OlderUnauthorizedError);
+  const page = await browse(t);
+  await allow(page, kept.url.href, (await rig.login()).key);
+  await first.finishAuth(new URL(page.url()).searchParams.get("code"));
+  const client = new OlderClient({ name: "x", version: "1" });
+  await client.connect(transport());
+  t.after(() => client.close());
+
+  for (let expiry = 0; expiry < 2; expiry++) {
+    const headers = { authorization: `Bearer ${kept.Tokens.access_token}` };
+    await until("the token to expire", async () => (await fetch(`${rig.url}/mcp`, { headers })).status === 401);
+    const calls = Array.from({ length: parallel }, () => client.callTool({ name: "events_recent", arguments: {} }));
+    for (const result of await Promise.all(calls)) assert.deepEqual(result.structuredContent, { events: [] });
+  }
+  assert.deepEqual([new Set(refreshed).size, refreshed.length], [2, 2 * parallel]);
+});
 
 test("the conformance runner's authorization scenarios", async (t) => {
   const rig = await Rig.start(t);
