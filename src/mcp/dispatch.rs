@@ -11,7 +11,7 @@ use serde_json::{Value, json};
 
 use super::messages::{Message, too_many_values};
 use super::rpc::{Call, Fault};
-use super::upstream::{Link, SESSION_HEADER};
+use super::upstream::{Link, SESSION_HEADER, next_cursor};
 use super::{WorkerSite, events, handshake, json_response, sse, suggest, tools};
 use crate::auth;
 use crate::context::App;
@@ -40,8 +40,8 @@ impl<'a> Exchange<'a> {
         let link = site
             .upstream
             .as_ref()
-            .zip(worker.client.as_ref())
-            .map(|(upstream, client)| Link::new(app, &site.endpoint, upstream, client, request, login));
+            .zip(worker.transport.as_ref())
+            .map(|(upstream, transport)| Link::new(app, &site.endpoint, upstream, transport, request, login));
         Self { app, request, reader: login.filter(|_| site.endpoint.events), link, login, path: &site.endpoint.path }
     }
 
@@ -228,15 +228,16 @@ impl<'a> Exchange<'a> {
             Err(fault) if fault.error["code"] != -32601 => return Err(fault),
             _ => return Ok(call.cacheable(json!({ "tools": ours }), true).to_string()),
         };
-        let is_last = json::member(&page, "nextCursor").is_none_or(|cursor| cursor == "null");
+        let is_last = next_cursor(&page).is_none();
         let listed = json::member(&page, "tools").and_then(json::items).unwrap_or_default();
-        let taken = match (is_last, call.params["cursor"].is_null()) {
+        let taken = match (is_last, call.params["cursor"].as_str().is_none_or(str::is_empty)) {
             (false, _) => return Ok(page),
             (true, true) => link.note_tools(&listed),
             (true, false) => link.tool_names().await,
         };
         ours.retain(|tool| !taken.iter().any(|name| tool["name"] == **name));
         let all: Vec<_> = listed.iter().map(|tool| tool.to_string()).chain(ours.iter().map(Value::to_string)).collect();
+        let page = json::without_members(&page, |key| key == "nextCursor");
         let page = json::with_member(&page, "tools", &format!("[{}]", all.join(",")));
         Ok(if call.is_stateless { json::with_member(&page, "cacheScope", r#""private""#) } else { page })
     }

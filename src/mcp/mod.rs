@@ -17,14 +17,14 @@ use actix_web::http::header::{self, HeaderValue};
 use actix_web::http::{Method, StatusCode};
 use actix_web::web::{self, Data, Payload, ServiceConfig};
 use actix_web::{HttpRequest, HttpResponse, ResponseError};
-use rookery_actors::callback::HttpClient;
 use rookery_actors::model::json;
 use serde_json::Value;
 
 use self::dispatch::Exchange;
 use self::messages::{Message, Messages};
 use self::rpc::Fault;
-use self::upstream::Upstream;
+pub use self::upstream::Program;
+use self::upstream::{Transport, Upstream};
 use crate::auth;
 use crate::config::Endpoint;
 use crate::context::App;
@@ -50,23 +50,24 @@ impl Site {
     pub fn new(endpoint: &Endpoint) -> anyhow::Result<Self> {
         Ok(Self { upstream: Upstream::new(endpoint)?.map(Arc::new), endpoint: endpoint.clone() })
     }
+
+    pub fn program(&self) -> Option<Arc<Program>> {
+        self.upstream.as_ref()?.program().cloned()
+    }
 }
 
 /// A site on one worker thread, which has its own connections to the upstream.
 struct WorkerSite {
     site: Arc<Site>,
-    client: Option<std::rc::Rc<HttpClient>>,
+    transport: Option<Transport>,
 }
 
 pub fn routes(routes: &mut ServiceConfig, app: &App, sites: &[Arc<Site>]) {
     for site in sites {
-        let client = site
-            .upstream
-            .as_ref()
-            .map(|upstream| app.router.callbacks().dialer.unguarded().client(&upstream.url).into());
+        let transport = site.upstream.as_ref().map(|upstream| upstream.transport(&app.router.callbacks().dialer));
         routes.service(
             web::resource(site.endpoint.route())
-                .app_data(Data::new(WorkerSite { site: site.clone(), client }))
+                .app_data(Data::new(WorkerSite { site: site.clone(), transport }))
                 .to(endpoint),
         );
     }
@@ -121,7 +122,8 @@ async fn serve(
     payload: Payload,
 ) -> Result<HttpResponse, Problem> {
     let (endpoint, method) = (&worker.site.endpoint, request.method());
-    let is_in_session = worker.client.is_some() && request.headers().contains_key(upstream::SESSION_HEADER);
+    let is_in_session = matches!(worker.transport, Some(Transport::Http(_)))
+        && request.headers().contains_key(upstream::SESSION_HEADER);
     if method == Method::OPTIONS {
         let asked = request
             .headers()

@@ -27,7 +27,7 @@ use self::reload::Reloader;
 use self::routes::Interfaces;
 use crate::config::{Config, Origin, origin_of};
 use crate::context::App;
-use crate::mcp::Site;
+use crate::mcp::{Program, Site};
 use crate::store::postgres::Node;
 use crate::store::{Salvage, Store};
 use crate::web::answers::Answers;
@@ -45,6 +45,7 @@ pub struct Running {
     admin: Data<admin::State>,
     server: ServerHandle,
     node: Option<Rc<Node>>,
+    programs: Vec<Arc<Program>>,
 }
 
 /// `admin_key` takes the place of the environment's and the file's.
@@ -59,7 +60,8 @@ pub async fn start(mut config: Config, origin: Origin, admin_key: Option<String>
 
     let mut metrics = Registry::with_prefix("rookery");
     let sources = Data::new(sources::State::new(&config.sources, &mut metrics)?);
-    let sites = config.endpoints.iter().map(|endpoint| Site::new(endpoint).map(Arc::new)).collect::<Result<_>>()?;
+    let sites: Vec<_> =
+        config.endpoints.iter().map(|endpoint| Site::new(endpoint).map(Arc::new)).collect::<Result<_>>()?;
     let supervisor = Supervisor::default();
     let store = Store::open(&config.storage, &supervisor).await?;
     store.register(&mut metrics);
@@ -112,6 +114,10 @@ pub async fn start(mut config: Config, origin: Origin, admin_key: Option<String>
         router,
         public_url,
     });
+    let programs: Vec<_> = sites.iter().filter_map(|site| site.program()).collect();
+    for program in &programs {
+        actix_web::rt::spawn(supervisor.task("upstream program", program.clone().keep()));
+    }
     let interfaces = Interfaces {
         app: app.clone(),
         sources,
@@ -125,7 +131,7 @@ pub async fn start(mut config: Config, origin: Origin, admin_key: Option<String>
     let server = listener::serve(interfaces, listener, connections)?;
     let handle = server.handle();
     actix_web::rt::spawn(supervisor.task("listener", server));
-    Ok(Running { app, local_url, admin, server: handle, node })
+    Ok(Running { app, local_url, admin, server: handle, node, programs })
 }
 
 impl Running {
@@ -145,6 +151,7 @@ impl Running {
                 tokio::join!(self.server.stop(true), router.owner.wind_down(Partitions::ALL, config.callbacks.timeout));
             router.recorder.checkpoint().await
         };
+        futures_util::future::join_all(self.programs.iter().map(|program| program.stop())).await;
         if let Store::Embedded(store) = &self.admin.store {
             store.log.close().await;
         }

@@ -11,8 +11,19 @@ use rookery_actors::store::StoreError;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-/// An outage fails many requests for one cause.
-const LOG_EVERY_SECONDS: u64 = 10;
+/// Lets a warning be logged once in ten seconds, since an outage fails many requests for one cause.
+pub struct Seldom(AtomicU64);
+
+impl Seldom {
+    pub const fn new() -> Self {
+        Self(AtomicU64::new(0))
+    }
+
+    pub fn is_due(&self) -> bool {
+        let period = Moment::now().seconds() / 10;
+        self.0.swap(period, Relaxed) != period
+    }
+}
 
 #[derive(Debug, Serialize, ToSchema, thiserror::Error)]
 #[error("{detail}")]
@@ -84,9 +95,8 @@ impl From<StoreError> for Problem {
             }
             // The cause can name files and hosts, so it is for the log alone.
             StoreError::Failed(cause) => {
-                static LOGGED_AT: AtomicU64 = AtomicU64::new(0);
-                let period = Moment::now().seconds() / LOG_EVERY_SECONDS;
-                if LOGGED_AT.swap(period, Relaxed) != period {
+                static SELDOM: Seldom = Seldom::new();
+                if SELDOM.is_due() {
                     tracing::warn!(cause = %Chain(&cause), "a request met a storage error");
                 }
                 Self::unavailable(

@@ -8,6 +8,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use actix_tls::connect::{ConnectError, ConnectInfo, Connection};
+use awc::error::SendRequestError;
 use awc::http::{Method, Uri, header};
 use futures_util::future::select_ok;
 use rustls::CertificateError;
@@ -63,15 +64,20 @@ impl Dialer {
 
     /// A client for the origin of `url`. It follows no redirect, reads no proxy setting and decompresses nothing.
     pub fn client(&self, url: &CallbackUrl) -> HttpClient {
-        let dialed = Rc::new(Cell::new(None));
-        let (dialer, origin, outcome) = (self.clone(), Rc::<str>::from(url.origin()), dialed.clone());
+        self.client_keeping(url, NO_TIMEOUT)
+    }
+
+    /// The same, but it does not use a connection that has been idle for longer than `keep_alive`.
+    pub fn client_keeping(&self, url: &CallbackUrl, keep_alive: Duration) -> HttpClient {
+        let dials = Rc::new(Cell::new(0));
+        let (dialer, origin, counter) = (self.clone(), Rc::<str>::from(url.origin()), dials.clone());
         let connect = actix_service::fn_service(move |info: ConnectInfo<Uri>| {
-            let (dialer, origin, outcome) = (dialer.clone(), origin.clone(), outcome.clone());
+            let (dialer, origin) = (dialer.clone(), origin.clone());
+            counter.set(counter.get() + 1);
             Box::pin(async move {
                 let stream = tokio::time::timeout(DIAL_TIMEOUT, dialer.dial(&origin))
                     .await
                     .unwrap_or(Err(Failure::Timeout.into()));
-                outcome.set(Some(stream.as_ref().map(drop).map_err(Clone::clone)));
                 let stream = stream.map_err(|error| ConnectError::Io(io::Error::other(error)))?;
                 Ok(Connection::new(info.request().clone(), FinalAnswers::new(stream)))
             })
@@ -80,7 +86,7 @@ impl Dialer {
             .connector(connect)
             .limit(1 << 20)
             .timeout(NO_TIMEOUT)
-            .conn_keep_alive(NO_TIMEOUT)
+            .conn_keep_alive(keep_alive)
             .conn_lifetime(Duration::from_secs(600));
         let client = awc::Client::builder()
             .connector(connector)
@@ -89,7 +95,7 @@ impl Dialer {
             .no_default_headers()
             .finish();
         let host = url.origin().rsplit('/').next().and_then(|host| header::HeaderValue::from_str(host).ok());
-        HttpClient { client, host: host.unwrap_or(header::HeaderValue::from_static("")), dialed }
+        HttpClient { client, host: host.unwrap_or(header::HeaderValue::from_static("")), dials }
     }
 
     async fn dial(&self, origin: &str) -> Result<Stream, CallbackError> {
@@ -145,7 +151,8 @@ fn tls_failure(error: &io::Error) -> Failure {
 pub struct HttpClient {
     client: awc::Client,
     host: header::HeaderValue,
-    dialed: Rc<Cell<Option<Result<(), CallbackError>>>>,
+    /// How many connections it has begun.
+    dials: Rc<Cell<u64>>,
 }
 
 impl HttpClient {
@@ -157,10 +164,28 @@ impl HttpClient {
             .no_decompress()
             .insert_header((header::HOST, self.host.clone()))
             .insert_header((header::USER_AGENT, agent))
+            // Without this, a server is free to compress.
+            .insert_header((header::ACCEPT_ENCODING, header::HeaderValue::from_static("identity")))
     }
 
-    /// How the latest new connection went, if there has been one since the last call.
-    pub(super) fn take_dialed(&self) -> Option<Result<(), CallbackError>> {
-        self.dialed.take()
+    /// Waits for the answer to what `send` sends. If that broke a kept connection, the other side had probably closed
+    /// it before, but may also have acted on the request. It is then sent once more only if `may_repeat`.
+    pub async fn exchange(
+        &self,
+        mut may_repeat: bool,
+        send: impl Fn(&Self) -> awc::SendClientRequest,
+    ) -> Result<awc::ClientResponse, CallbackError> {
+        loop {
+            let dials = self.dials.get();
+            match send(self).await {
+                Ok(response) => return Ok(response),
+                Err(SendRequestError::Connect(awc::error::ConnectError::Io(error))) => {
+                    return Err(error.downcast().unwrap_or_else(|error| Failure::Refused.because(error)));
+                }
+                Err(_) if may_repeat && self.dials.get() == dials => may_repeat = false,
+                // awc's errors cannot leave their thread.
+                Err(error) => return Err(Failure::Broken.because(error.to_string())),
+            }
+        }
     }
 }

@@ -138,18 +138,8 @@ impl Callbacks {
         bytes: usize,
     ) -> Result<Answer, CallbackError> {
         let (client, _dialing) = self.connection(url, deadline).await?;
-        let mut may_repeat = true;
-        let mut response = loop {
-            let sent = timeout_at(deadline, send(&client, url, post)).await.map_err(|_| Failure::Timeout)?;
-            match (sent, client.take_dialed()) {
-                (Ok(response), _) => break response,
-                // The other side had closed a kept connection. That is gone now, so the next round dials.
-                (Err(_), None) if may_repeat => may_repeat = false,
-                (Err(_), Some(Err(error))) => return Err(error),
-                // awc's errors cannot leave their thread.
-                (Err(error), _) => return Err(Failure::Broken.because(error.to_string())),
-            }
-        };
+        let sent = client.exchange(true, |client| send(client, url, post));
+        let mut response = timeout_at(deadline, sent).await.map_err(|_| Failure::Timeout)??;
         let read = async {
             let mut body = Vec::new();
             while let Some(chunk) = response.next().await {

@@ -6,15 +6,52 @@ use actix_web::http::Method;
 use rookery_actors::model::json;
 use serde_json::{Value, json};
 
-use super::{Caller, Link, Reply, SESSION_HEADER, own_request, patiently};
+use super::http::Outgoing;
+use super::{Caller, Link, Reply, Transport, own_request};
 use crate::mcp::handshake::server_info;
 use crate::mcp::rpc::{Fault, VERSIONS};
+
+pub const INITIALIZED: &str = r#"{"jsonrpc":"2.0","method":"notifications/initialized"}"#;
 
 pub struct Session {
     /// `None` for an upstream without sessions.
     pub id: Option<String>,
-    version: String,
+    pub version: String,
     pub description: Value,
+}
+
+impl Session {
+    /// From the result of `initialize`.
+    pub fn new(id: Option<String>, result: &str) -> Self {
+        let mut description: Value = serde_json::from_str(result).unwrap_or_default();
+        // Changes and tasks are told of on a stream of the session, which a bridged client does not have.
+        if let Some(capabilities) = description.get_mut("capabilities").and_then(Value::as_object_mut) {
+            capabilities.retain(|name, _| !["tasks", "logging"].contains(&name.as_str()));
+            capabilities
+                .values_mut()
+                .filter_map(Value::as_object_mut)
+                .for_each(|flags| flags.retain(|flag, _| !["listChanged", "subscribe"].contains(&flag.as_str())));
+        }
+        Self { id, version: description["protocolVersion"].as_str().unwrap_or(VERSIONS[1]).into(), description }
+    }
+}
+
+pub fn initialize_request() -> String {
+    own_request(
+        "initialize",
+        &json!({ "protocolVersion": VERSIONS[1], "capabilities": {}, "clientInfo": server_info() }),
+    )
+}
+
+/// The answer to a request of the upstream's. The bridge declares no capabilities, and its client has no way to answer.
+pub fn declined(request: &str) -> Value {
+    let request: Value = serde_json::from_str(request).unwrap_or_default();
+    let (key, value) = if request["method"] == "ping" {
+        ("result", json!({}))
+    } else {
+        ("error", json!({ "code": -32601, "message": "This client takes no requests." }))
+    };
+    json!({ "jsonrpc": "2.0", "id": request["id"], key: value })
 }
 
 /// Sends messages within a session.
@@ -22,23 +59,24 @@ pub struct Session {
 pub struct Channel(Caller, Arc<Session>);
 
 impl Channel {
-    async fn send(&self, message: String) -> Result<Reply, Fault> {
-        self.request(Method::POST, message).await
+    async fn send(&self, mut outgoing: Outgoing) -> Result<Reply, Fault> {
+        if let Some(id) = &self.1.id {
+            outgoing = outgoing.with_header("mcp-session-id", id);
+        }
+        self.0.send(outgoing.with_header("mcp-protocol-version", &self.1.version)).await
     }
 
-    async fn request(&self, method: Method, message: String) -> Result<Reply, Fault> {
-        let request = self.0.request(method).insert_header(("mcp-protocol-version", self.1.version.as_str()));
-        self.0
-            .send(
-                self.1.id.iter().fold(request, |request, id| request.insert_header((SESSION_HEADER, id.as_str()))),
-                message,
-            )
-            .await
-    }
-
-    fn send_later(&self, message: Value) {
+    fn send_later(&self, outgoing: Outgoing) {
         let channel = self.clone();
-        actix_web::rt::spawn(async move { patiently(channel.send(message.to_string())).await.map(drop) });
+        actix_web::rt::spawn(async move { channel.0.patiently(channel.send(outgoing)).await.map(drop) });
+    }
+
+    /// Many say that they have forgotten a session with 400, and not with 404. Both can also be what a call that has
+    /// run comes to, so a ping has to meet the same.
+    async fn is_forgotten(&self, reply: &Reply) -> bool {
+        let is_refusal = |reply: &Reply| matches!(reply.status.as_u16(), 400 | 404);
+        let ping = || self.0.patiently(self.send(Outgoing::message("ping", own_request("ping", &json!({})))));
+        self.1.id.is_some() && is_refusal(reply) && ping().await.is_ok_and(|reply| is_refusal(&reply))
     }
 }
 
@@ -54,63 +92,45 @@ impl Pending {
         self.id = None;
     }
 
-    /// The bridge declares no capabilities, and its client has no way to answer a request.
     pub fn decline(&self, request: &str) {
-        let request: Value = serde_json::from_str(request).unwrap_or_default();
-        let (key, value) = if request["method"] == "ping" {
-            ("result", json!({}))
-        } else {
-            ("error", json!({ "code": -32601, "message": "This client takes no requests." }))
-        };
-        self.channel.send_later(json!({ "jsonrpc": "2.0", "id": request["id"], key: value }));
+        self.channel.send_later(Outgoing::message("", declined(request).to_string()));
     }
 }
 
 impl Drop for Pending {
     fn drop(&mut self) {
         if self.ends_session {
-            let channel = self.channel.clone();
-            actix_web::rt::spawn(
-                async move { patiently(channel.request(Method::DELETE, String::new())).await.map(drop) },
-            );
+            self.channel.send_later(Outgoing::bodiless(Method::DELETE));
         } else if let Some(id) = self.id.take() {
-            self.channel.send_later(
-                json!({ "jsonrpc": "2.0", "method": "notifications/cancelled", "params": { "requestId": id } }),
-            );
+            let method = "notifications/cancelled";
+            let message = json!({ "jsonrpc": "2.0", "method": method, "params": { "requestId": id } });
+            self.channel.send_later(Outgoing::message(method, message.to_string()));
         }
     }
 }
 
 impl Link<'_> {
     pub(super) async fn session(&self) -> Result<Arc<Session>, Fault> {
-        self.caller.upstream.sessions.get_or_insert_async(self.login_id(), self.open_session()).await
+        let session = async {
+            match &self.caller.transport {
+                Transport::Stdio(program) => Ok(program.pipe().await?.session()),
+                Transport::Http(_) => {
+                    self.caller.upstream.sessions.get_or_insert_async(self.login_id(), self.open_session()).await
+                }
+            }
+        };
+        self.caller.patiently(session).await
     }
 
     async fn open_session(&self) -> Result<Arc<Session>, Fault> {
-        let params = json!({ "protocolVersion": VERSIONS[1], "capabilities": {}, "clientInfo": server_info() });
-        let reply = self.caller.send(self.caller.request(Method::POST), own_request("initialize", &params)).await?;
-        let id = reply.session();
-        let mut description: Value = serde_json::from_str(&reply.result().await?).unwrap_or_default();
-        // Changes and tasks are told of on a stream of the session, which a stateless client does not have.
-        if let Some(capabilities) = description.get_mut("capabilities").and_then(Value::as_object_mut) {
-            capabilities.retain(|name, _| !["tasks", "logging"].contains(&name.as_str()));
-            capabilities
-                .values_mut()
-                .filter_map(Value::as_object_mut)
-                .for_each(|flags| flags.retain(|flag, _| !["listChanged", "subscribe"].contains(&flag.as_str())));
-        }
-        let session = Arc::new(Session {
-            id,
-            version: description["protocolVersion"].as_str().unwrap_or(VERSIONS[1]).into(),
-            description,
-        });
-        Channel(self.caller.clone(), session.clone())
-            .send(json!({ "jsonrpc": "2.0", "method": "notifications/initialized" }).to_string())
-            .await?;
+        let reply = self.caller.send(Outgoing::message("initialize", initialize_request())).await?;
+        let session = Arc::new(Session::new(reply.session.clone(), &reply.result().await?));
+        let channel = Channel(self.caller.clone(), session.clone());
+        channel.send(Outgoing::message("notifications/initialized", INITIALIZED)).await?;
         Ok(session)
     }
 
-    pub(super) async fn send_bridged(&self, text: &str) -> Result<Reply, Fault> {
+    pub(super) async fn send_bridged(&self, method: &str, text: &str) -> Result<Reply, Fault> {
         // Several clients of one login share the session, and would choose the same ids.
         let id = hex::encode(rand::random::<[u8; 12]>());
         let mut message = json::with_member(text, "id", &json::quote(&id));
@@ -122,15 +142,16 @@ impl Link<'_> {
         }
         let mut may_renew = true;
         loop {
-            let shared = patiently(self.session()).await?;
+            let shared = self.session().await?;
             // Strangers must not see each other's state, so each of their requests has a session of its own.
             let ends_session = self.login.is_none() && shared.id.is_some();
-            let session = if ends_session { patiently(self.open_session()).await? } else { shared };
+            let session = if ends_session { self.caller.patiently(self.open_session()).await? } else { shared };
             let channel = Channel(self.caller.clone(), session);
             let mut pending = Pending { channel: channel.clone(), id: Some(id.clone()), ends_session };
-            let reply = channel.send(message.clone()).await.inspect_err(|_| pending.answered())?;
-            // The upstream has forgotten the session, and so has not run the request. Many say that with 400.
-            if matches!(reply.status().as_u16(), 400 | 404) && std::mem::take(&mut may_renew) {
+            let reply =
+                channel.send(Outgoing::message(method, message.clone())).await.inspect_err(|_| pending.answered())?;
+            // The upstream has forgotten the session, and so has not run the request.
+            if std::mem::take(&mut may_renew) && channel.is_forgotten(&reply).await {
                 self.caller.upstream.sessions.remove_if(self.login_id(), |stored| Arc::ptr_eq(stored, &channel.1));
                 pending.answered();
             } else {

@@ -1,20 +1,22 @@
 //! The MCP server that an endpoint stands in front of, and the way to it for one request.
 
 mod bridge;
+mod caller;
+mod http;
 mod reply;
+mod stdio;
 
 use std::rc::Rc;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use actix_web::http::header::{self, HeaderName, HeaderValue};
+use actix_web::http::header::{HeaderName, HeaderValue};
 use actix_web::http::{Method, StatusCode};
 use actix_web::{HttpRequest, HttpResponse};
 use futures_util::StreamExt;
 use futures_util::stream::LocalBoxStream;
-use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use quick_cache::sync::Cache;
-use rookery_actors::callback::HttpClient;
+use rookery_actors::callback::Dialer;
 use rookery_actors::model::json;
 use rookery_actors::model::login::Login;
 use rookery_actors::model::refusal::Refusal;
@@ -22,27 +24,33 @@ use rookery_actors::model::url::CallbackUrl;
 use serde_json::{Map, Value, json};
 
 use self::bridge::Session;
+pub use self::caller::Transport;
+use self::caller::{Caller, log_trouble, unavailable};
+use self::http::{Address, Connections, Outgoing};
 pub use self::reply::Reply;
+pub use self::stdio::Program;
 use super::handshake::server_info;
-use super::rpc::{CAPABILITIES_KEY, CLIENT_KEY, Call, Fault, STATELESS, VERSION_KEY};
+use super::rpc::{CAPABILITIES_KEY, CLIENT_KEY, Call, Fault, STATELESS, VERSION_KEY, version_header};
 use crate::config::{ANY_WORKSPACE, Endpoint, secret_from};
 use crate::context::App;
 use crate::web;
-use crate::web::JSON;
 
 pub const SESSION_HEADER: HeaderName = HeaderName::from_static("mcp-session-id");
 /// How long what was learnt of the upstream is believed.
 const KNOWN_FOR: Duration = Duration::from_secs(30);
-/// How long events wait for the upstream's part of a handshake. Calls that are its own have no deadline.
-const PATIENCE: Duration = Duration::from_secs(3);
 /// The logins for which something is kept.
 const LOGINS: usize = 10_000;
 const TOOL_PAGES: usize = 100;
-const ESCAPED: &AsciiSet = &CONTROLS.add(b'%');
+
+enum Server {
+    Http(Address),
+    Stdio(Arc<Program>),
+}
 
 pub struct Upstream {
-    pub url: CallbackUrl,
-    authorization: Option<HeaderValue>,
+    server: Server,
+    /// How long events wait for the upstream's part of a handshake. Calls that are its own have no deadline.
+    patience: Duration,
     /// All by login, since the upstream may tell each something else.
     profiles: Cache<String, (Instant, Arc<Profile>)>,
     sessions: Cache<String, Arc<Session>>,
@@ -57,73 +65,43 @@ pub struct Profile {
 
 impl Upstream {
     pub fn new(endpoint: &Endpoint) -> anyhow::Result<Option<Self>> {
-        let Some(url) = &endpoint.upstream else { return Ok(None) };
-        let key = endpoint
-            .upstream_key_env
-            .as_ref()
-            .map(|variable| secret_from(variable, &format!("the upstream of {}", endpoint.path)))
-            .transpose()?;
+        let server = match (&endpoint.upstream, endpoint.command.as_deref()) {
+            (Some(url), _) => {
+                let key = |variable: &String| secret_from(variable, &format!("the upstream of {}", endpoint.path));
+                let key = endpoint.upstream_key_env.as_ref().map(key).transpose()?;
+                Server::Http(Address {
+                    url: CallbackUrl::parse(url, true).map_err(anyhow::Error::msg)?,
+                    authorization: key.map(|key| format!("Bearer {key}").try_into()).transpose()?,
+                })
+            }
+            (_, Some([name, arguments @ ..])) => Server::Stdio(Program::new(endpoint, name, arguments)?.into()),
+            _ => return Ok(None),
+        };
         Ok(Some(Self {
-            url: CallbackUrl::parse(url, true).map_err(anyhow::Error::msg)?,
-            authorization: key.map(|key| format!("Bearer {key}").try_into()).transpose()?,
+            server,
+            patience: endpoint.upstream_timeout,
             profiles: Cache::new(LOGINS),
             sessions: Cache::new(LOGINS),
             tool_names: Cache::new(LOGINS),
         }))
     }
-}
 
-/// The client gets the kind of trouble; addresses and the upstream's own words are for the operator.
-fn unavailable(trouble: &str) -> Fault {
-    let mut fault = Fault::new(
-        StatusCode::OK,
-        -32603,
-        format!("The upstream server behind this endpoint {trouble}. Try again later, or tell the operator."),
-    );
-    fault.error["data"] = json!({ "reason": "upstream_unavailable" });
-    fault
-}
-
-async fn patiently<T>(work: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
-    tokio::time::timeout(PATIENCE, work).await.unwrap_or_else(|_| Err(unavailable("does not answer")))
-}
-
-/// Sends requests in the name of one login. It can outlive the client's request, to cancel it.
-#[derive(Clone)]
-struct Caller {
-    upstream: Arc<Upstream>,
-    client: Rc<HttpClient>,
-    identity: Rc<[(&'static str, String)]>,
-}
-
-impl Caller {
-    fn request(&self, method: Method) -> awc::ClientRequest {
-        let request = self.client.request(method, self.upstream.url.target());
-        let request = request
-            .insert_header((header::CONTENT_TYPE, JSON))
-            .insert_header((header::ACCEPT, HeaderValue::from_static("application/json, text/event-stream")));
-        let request =
-            self.identity.iter().fold(request, |request, (name, value)| request.insert_header((*name, value.as_str())));
-        self.upstream
-            .authorization
-            .iter()
-            .fold(request, |request, key| request.insert_header((header::AUTHORIZATION, key.clone())))
+    pub fn program(&self) -> Option<&Arc<Program>> {
+        if let Server::Stdio(program) = &self.server { Some(program) } else { None }
     }
 
-    async fn send(&self, request: awc::ClientRequest, body: String) -> Result<Reply, Fault> {
-        let url = &self.upstream.url;
-        let response = request.send_body(body).await.map_err(|error| {
-            tracing::debug!(%url, %error, "the upstream cannot be reached");
-            // It may come back as another version of itself.
-            self.upstream.profiles.clear();
-            unavailable("cannot be reached")
-        })?;
-        match response.status().as_u16() {
-            401 | 403 => Err(unavailable("refuses Rookery's key; see upstream_key_env")),
-            status @ (300..=399 | 502..=504) => Err(unavailable(&format!("answered with status {status}"))),
-            _ => Ok(Reply::new(response)),
+    /// For one worker thread.
+    pub fn transport(&self, dialer: &Dialer) -> Transport {
+        match &self.server {
+            Server::Http(address) => Transport::Http(Rc::new(Connections::new(address, dialer))),
+            Server::Stdio(program) => Transport::Stdio(program.clone()),
         }
     }
+}
+
+/// The cursor of a list's next page. Some servers end a list with an empty one.
+pub fn next_cursor(page: &str) -> Option<String> {
+    serde_json::from_str(json::member(page, "nextCursor")?).ok().filter(|cursor: &String| !cursor.is_empty())
 }
 
 pub struct Link<'a> {
@@ -140,28 +118,17 @@ impl<'a> Link<'a> {
         app: &'a App,
         endpoint: &'a Endpoint,
         upstream: &Arc<Upstream>,
-        client: &Rc<HttpClient>,
+        transport: &Transport,
         request: &'a HttpRequest,
         login: Option<&'a Login>,
     ) -> Result<Self, Refusal> {
-        let mut identity = Vec::new();
         if let Some(login) = login {
             if endpoint.workspace != ANY_WORKSPACE && endpoint.workspace != login.workspace {
                 return Err(Refusal::OtherWorkspace);
             }
             login.require(endpoint.upstream_scopes.iter().map(String::as_str))?;
-            let escape = |text: &str| utf8_percent_encode(text, ESCAPED).to_string();
-            // A header loses the spaces at its ends, which would make two workspaces one.
-            identity.extend([
-                ("rookery-login", login.id.clone()),
-                ("rookery-workspace", escape(&login.workspace).replace(' ', "%20")),
-                ("rookery-scopes", login.scopes.join(" ")),
-            ]);
-            identity
-                .extend(login.subject.as_ref().map(|subject| ("rookery-subject", escape(subject).replace(' ', "%20"))));
-            identity.extend((!login.only.is_empty()).then(|| ("rookery-only", escape(&json!(login.only).to_string()))));
         }
-        let caller = Caller { upstream: upstream.clone(), client: client.clone(), identity: identity.into() };
+        let caller = Caller::new(upstream, transport, login);
         Ok(Self { app, endpoint, request, login, caller })
     }
 
@@ -173,26 +140,53 @@ impl<'a> Link<'a> {
         format!("session {} {}", self.endpoint.path, self.login_id())
     }
 
-    /// The client's request with the headers that are MCP's own, and its session as the upstream knows it.
-    fn copy(&self) -> Result<awc::ClientRequest, Fault> {
+    fn is_program(&self) -> bool {
+        matches!(self.caller.transport, Transport::Stdio(_))
+    }
+
+    fn is_in_session(&self) -> bool {
+        self.request.headers().contains_key(SESSION_HEADER)
+    }
+
+    /// Adds those of the client's headers that are MCP's own, and its session as the upstream knows it.
+    /// `agreed` is the version of a handshake with an upstream that has no sessions.
+    fn as_client(&self, mut outgoing: Outgoing, mut agreed: Option<String>) -> Result<Outgoing, Fault> {
         let is_passed = |name: &str| {
             name.starts_with("mcp-")
                 || matches!(name, "accept-language" | "last-event-id" | "traceparent" | "tracestate")
         };
-        let passed =
-            self.request.headers().iter().filter(|(name, _)| is_passed(name.as_str()) && **name != SESSION_HEADER);
-        let request = passed.fold(self.caller.request(self.request.method().clone()), |request, (name, value)| {
-            request.append_header((name.clone(), value.clone()))
-        });
-        let Some(ticket) = web::header(self.request, SESSION_HEADER.as_str()) else { return Ok(request) };
-        Ok(request.insert_header((
-            SESSION_HEADER,
-            self.app.sealer.redeem::<String>(&self.session_purpose(), ticket).ok_or_else(Fault::unknown_session)?,
-        )))
+        let passed = self.request.headers().iter().filter(|(name, _)| is_passed(name.as_str()));
+        passed.for_each(|(name, value)| outgoing.headers.append(name.clone(), value.clone()));
+        if self.is_in_session() {
+            let ticket = web::header(self.request, SESSION_HEADER.as_str()).unwrap_or_default();
+            let session = self.app.sealer.redeem::<(String, _)>(&self.session_purpose(), ticket);
+            let (id, version) = session.ok_or_else(Fault::unknown_session)?;
+            (outgoing, agreed) = (outgoing.with_header("mcp-session-id", &id), version);
+        }
+        // The upstream may be older than any revision that its client could be offered. Versions are dates.
+        Ok(match version_header(self.request).map(|own| agreed.as_deref().map_or(own, |agreed| agreed.min(own))) {
+            Some(version) => outgoing.with_header("mcp-protocol-version", version),
+            None => outgoing,
+        })
+    }
+
+    /// The client's message as the upstream gets it, unless it has to cross the bridge.
+    async fn unbridged(&self, call: &Call, text: &str) -> Result<Option<Outgoing>, Fault> {
+        let agreed = match call.is_stateless {
+            _ if self.is_program() => return Ok(None),
+            true if !self.profile().await?.is_stateless => return Ok(None),
+            false if !self.is_in_session() => match &*self.session().await? {
+                Session { id: Some(_), .. } => return Ok(None),
+                Session { version, .. } => Some(version.clone()),
+            },
+            _ => None,
+        };
+        self.as_client(Outgoing::message(&call.method, text.to_owned()), agreed).map(Some)
     }
 
     /// A stream that this opens counts against the login's limit, and ends with the login or the router.
     pub async fn pass_bodiless(&self) -> Result<HttpResponse, Fault> {
+        let outgoing = self.as_client(Outgoing::bodiless(self.request.method().clone()), None)?;
         let (router, mut slot) = (&self.app.router, None);
         if let Some(login) = self.login.filter(|_| self.request.method() == Method::GET) {
             let taken = router.streams.reserve(login, None, String::new()).await;
@@ -207,7 +201,7 @@ impl<'a> Link<'a> {
                 None => closing.cancelled().await,
             }
         };
-        let response = self.caller.send(self.copy()?, String::new()).await?.until(end).relay().await?;
+        let response = self.caller.send(outgoing).await?.until(end).relay().await?;
         Ok(match revoked {
             Some(revoked) => super::sse::cut_off(response, revoked),
             None => response,
@@ -216,54 +210,46 @@ impl<'a> Link<'a> {
 
     /// Returns the upstream's result, and its session id sealed so that only this login can use it.
     pub async fn initialize(&self, text: &str) -> Result<(Value, Option<HeaderValue>), Fault> {
-        patiently(async {
-            let reply = self.caller.send(self.caller.request(Method::POST), text.into()).await?;
-            let ticket =
-                reply.session().and_then(|id| self.app.sealer.ticket(&self.session_purpose(), &id).try_into().ok());
-            Ok((serde_json::from_str(&reply.result().await?).unwrap_or_default(), ticket))
-        })
-        .await
+        if self.is_program() {
+            // Each client may have its own version, since the session is not theirs.
+            let mut description = self.session().await?.description.clone();
+            description.as_object_mut().map(|members| members.remove("protocolVersion"));
+            return Ok((description, None));
+        }
+        let handshake = async {
+            let reply = self.caller.send(Outgoing::message("initialize", text.to_owned())).await?;
+            let id = reply.session.clone();
+            let result: Value = serde_json::from_str(&reply.result().await?).unwrap_or_default();
+            let seal = |id| self.app.sealer.ticket(&self.session_purpose(), &(id, result["protocolVersion"].as_str()));
+            let ticket = id.and_then(|id| seal(id).try_into().ok());
+            Ok((result, ticket))
+        };
+        self.caller.patiently(handshake).await
     }
 
-    /// Passes on a request: as it is where the upstream can take that, else through this login's bridge.
+    /// Passes on a request: as it is where the upstream can take that, else through the bridge.
     pub async fn send(&self, call: &Call, text: &str) -> Result<Reply, Fault> {
-        let is_direct = match call.is_stateless {
-            true => self.profile().await?.is_stateless,
-            false => {
-                self.request.headers().contains_key(SESSION_HEADER) || patiently(self.session()).await?.id.is_none()
-            }
-        };
-        if is_direct {
-            return self.caller.send(self.copy()?, text.into()).await;
+        if let Some(outgoing) = self.unbridged(call, text).await? {
+            return self.caller.send(outgoing).await;
         }
-        let reply = self.send_bridged(text).await?.answering(&call.id);
+        let reply = self.send_bridged(&call.method, text).await?.answering(&call.id);
         Ok(if call.is_stateless { reply.change_result(bridge::completion(&call.method)) } else { reply })
     }
 
     /// Passes on a notification or a response. Nobody waits for what becomes of it.
     pub async fn notify(&self, call: &Call, text: &str) {
-        let send = async {
-            // Bridged requests have other ids, and are cancelled by closing their connection.
-            if self.request.headers().contains_key(SESSION_HEADER)
-                || (!call.is_stateless && self.session().await?.id.is_none())
-                || (call.is_stateless && self.profile().await?.is_stateless)
-            {
-                self.caller.send(self.copy()?, text.into()).await?;
-            }
-            Ok(())
-        };
-        let _ = patiently(send).await;
+        // Bridged requests have other ids, and are cancelled by closing their connection.
+        if let Ok(Some(outgoing)) = self.unbridged(call, text).await {
+            let _ = self.caller.patiently(self.caller.send(outgoing)).await;
+        }
     }
 
     /// A request of Rookery's own on the stateless revision.
     async fn ask_stateless(&self, method: &str, mut params: Value) -> Result<String, Fault> {
         params["_meta"] = json!({ VERSION_KEY: STATELESS, CAPABILITIES_KEY: {}, CLIENT_KEY: server_info() });
-        let request = self
-            .caller
-            .request(Method::POST)
-            .insert_header(("mcp-protocol-version", STATELESS))
-            .insert_header(("mcp-method", method));
-        self.caller.send(request, own_request(method, &params)).await?.result().await
+        let outgoing = Outgoing::message(method, own_request(method, &params));
+        let outgoing = outgoing.with_header("mcp-protocol-version", STATELESS).with_header("mcp-method", method);
+        self.caller.send(outgoing).await?.result().await
     }
 
     pub async fn profile(&self) -> Result<Arc<Profile>, Fault> {
@@ -271,26 +257,22 @@ impl<'a> Link<'a> {
         if let Some((_, profile)) = known.as_ref().filter(|(learnt, _)| learnt.elapsed() < KNOWN_FOR) {
             return Ok(profile.clone());
         }
-        let learn = async {
-            let discovered = self
-                .ask_stateless("server/discover", json!({}))
-                .await
-                .ok()
-                .and_then(|result| serde_json::from_str::<Value>(&result).ok());
-            Ok(
-                match discovered.filter(|result| {
-                    result["supportedVersions"].as_array().is_some_and(|versions| versions.contains(&STATELESS.into()))
-                }) {
-                    Some(description) => Profile { is_stateless: true, description },
-                    None => Profile { is_stateless: false, description: self.session().await?.description.clone() },
-                },
-            )
-        };
         // An upstream that is only slow keeps what was known of it.
-        let profile =
-            patiently(learn).await.map(Arc::new).or_else(|fault| known.map(|(_, profile)| profile).ok_or(fault))?;
+        let learnt = self.caller.patiently(self.learn_profile()).await.map(Arc::new);
+        let profile = learnt.or_else(|fault| known.map(|(_, profile)| profile).ok_or(fault))?;
         self.caller.upstream.profiles.insert(self.login_id().into(), (Instant::now(), profile.clone()));
         Ok(profile)
+    }
+
+    async fn learn_profile(&self) -> Result<Profile, Fault> {
+        if !self.is_program()
+            && let Ok(result) = self.ask_stateless("server/discover", json!({})).await
+            && let Ok(description) = serde_json::from_str::<Value>(&result)
+            && description["supportedVersions"].as_array().is_some_and(|versions| versions.contains(&STATELESS.into()))
+        {
+            return Ok(Profile { is_stateless: true, description });
+        }
+        Ok(Profile { is_stateless: false, description: self.session().await?.description.clone() })
     }
 
     /// Remembers the names in a complete list of the upstream's tools.
@@ -312,20 +294,19 @@ impl<'a> Link<'a> {
             for _ in 0..TOOL_PAGES {
                 let page = match self.profile().await?.is_stateless {
                     true => self.ask_stateless("tools/list", params).await?,
-                    false => self.send_bridged(&own_request("tools/list", &params)).await?.result().await?,
+                    false => {
+                        self.send_bridged("tools/list", &own_request("tools/list", &params)).await?.result().await?
+                    }
                 };
                 tools
                     .extend(json::member(&page, "tools").and_then(json::items).into_iter().flatten().map(String::from));
-                let Some(cursor) =
-                    json::member(&page, "nextCursor").and_then(|cursor| serde_json::from_str::<String>(cursor).ok())
-                else {
-                    break;
-                };
+                let Some(cursor) = next_cursor(&page) else { break };
                 params = json!({ "cursor": cursor });
             }
             Ok(tools)
         };
-        patiently(walk)
+        self.caller
+            .patiently(walk)
             .await
             .map_or_else(|_| known.map(|(_, names)| names).unwrap_or_default(), |tools| self.note_tools(&tools))
     }
@@ -345,7 +326,7 @@ impl<'a> Link<'a> {
             let agreed = first["params"]["notifications"].as_object().filter(|agreed| !agreed.is_empty());
             Ok(agreed.map(|agreed| (agreed.clone(), notifications.boxed_local())))
         };
-        patiently(open).await.ok().flatten()
+        self.caller.patiently(open).await.ok().flatten()
     }
 }
 

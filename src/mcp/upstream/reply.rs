@@ -1,10 +1,13 @@
 //! An upstream's response, as JSON or as a stream, on its way to the client.
 
-use actix_web::HttpResponse;
+use std::io;
+use std::time::Duration;
+
 use actix_web::http::{StatusCode, header};
-use futures_util::future::LocalBoxFuture;
+use actix_web::web::Bytes;
+use actix_web::{HttpMessage, HttpResponse};
 use futures_util::stream::{self, LocalBoxStream};
-use futures_util::{StreamExt, TryStreamExt};
+use futures_util::{Stream, StreamExt, TryStreamExt};
 use rookery_actors::model::json;
 use serde_json::Value;
 
@@ -12,10 +15,12 @@ use super::bridge::Pending;
 use super::{SESSION_HEADER, unavailable};
 use crate::mcp::rpc::Fault;
 use crate::mcp::sse;
-use crate::web::frames::{Frame, Splitter};
+use crate::web::frames::{Frame, Splitter, frame};
 
 /// The most of one message that is held, where it has to be read to be passed on.
-const MESSAGE_BYTES: usize = 64 * 1024 * 1024;
+pub const MESSAGE_BYTES: usize = 64 * 1024 * 1024;
+/// How long the rest of a stream is read after its answer.
+const DRAIN_FOR: Duration = Duration::from_secs(3);
 
 type Change = Box<dyn Fn(&str) -> Option<String>>;
 
@@ -49,24 +54,45 @@ impl Editor {
     }
 }
 
+#[derive(Clone, Copy, PartialEq)]
+enum Kind {
+    Json,
+    Stream,
+    Other,
+}
+
 pub struct Reply {
-    response: awc::ClientResponse,
+    pub(super) status: StatusCode,
+    pub(super) session: Option<String>,
+    kind: Kind,
+    body: LocalBoxStream<'static, io::Result<Bytes>>,
     editor: Editor,
-    /// Ends a stream that is passed on unread.
-    end: LocalBoxFuture<'static, ()>,
 }
 
 impl Reply {
-    pub(super) fn new(response: awc::ClientResponse) -> Self {
-        Self { response, editor: Editor::default(), end: Box::pin(std::future::pending()) }
+    fn new(kind: Kind, body: impl Stream<Item = io::Result<Bytes>> + 'static) -> Self {
+        Self { status: StatusCode::OK, session: None, kind, body: body.boxed_local(), editor: Editor::default() }
     }
 
-    pub(super) fn status(&self) -> StatusCode {
-        self.response.status()
+    pub(super) fn of(response: awc::ClientResponse) -> Self {
+        let header = |name| Some(response.headers().get(name)?.to_str().ok()?.to_owned());
+        let is_plain =
+            header(header::CONTENT_ENCODING).is_none_or(|encoding| encoding.eq_ignore_ascii_case("identity"));
+        let kind = match response.content_type().to_ascii_lowercase().as_str() {
+            "application/json" if is_plain => Kind::Json,
+            "text/event-stream" if is_plain => Kind::Stream,
+            _ => Kind::Other,
+        };
+        let (status, session) = (response.status(), header(SESSION_HEADER));
+        Self { status, session, ..Self::new(kind, response.map_err(io::Error::other)) }
     }
 
-    pub(super) fn session(&self) -> Option<String> {
-        Some(self.response.headers().get(SESSION_HEADER)?.to_str().ok()?.into())
+    pub(super) fn of_message(message: String) -> Self {
+        Self::new(Kind::Json, stream::iter([Ok(message.into())]))
+    }
+
+    pub(super) fn of_messages(messages: impl Stream<Item = String> + 'static) -> Self {
+        Self::new(Kind::Stream, messages.map(|message| Ok(frame(&message).into())))
     }
 
     pub(super) fn bridged(mut self, pending: Pending) -> Self {
@@ -80,7 +106,7 @@ impl Reply {
     }
 
     pub(super) fn until(self, end: impl Future<Output = ()> + 'static) -> Self {
-        Self { end: Box::pin(end), ..self }
+        Self { body: self.body.take_until(end).boxed_local(), ..self }
     }
 
     /// `change` gets the text of the result, and returns another or `None`.
@@ -89,20 +115,13 @@ impl Reply {
         self
     }
 
-    fn is(&self, kind: &str) -> bool {
-        self.response
-            .headers()
-            .get(header::CONTENT_TYPE)
-            .is_some_and(|given| given.as_bytes().starts_with(kind.as_bytes()))
-    }
-
     fn not_mcp(&self) -> Fault {
-        unavailable(&format!("answered with status {} and no MCP message", self.status().as_u16()))
+        unavailable(&format!("answered with status {} and no MCP message", self.status.as_u16()))
     }
 
     fn frames(self) -> LocalBoxStream<'static, Frame> {
         let (mut editor, mut splitter) = (self.editor, Splitter::default());
-        let chunks = self.response.take_while(|chunk| std::future::ready(chunk.is_ok()));
+        let chunks = self.body.take_while(|chunk| std::future::ready(chunk.is_ok()));
         let split = chunks.scan((), move |(), chunk| {
             std::future::ready(chunk.ok().and_then(|chunk| splitter.push(&chunk, MESSAGE_BYTES)))
         });
@@ -113,30 +132,34 @@ impl Reply {
     }
 
     pub(super) async fn messages(mut self) -> Result<LocalBoxStream<'static, String>, Fault> {
-        if self.is("text/event-stream") {
+        if self.kind == Kind::Stream {
             return Ok(self
                 .frames()
                 .filter_map(|frame| std::future::ready(frame.data.filter(|data| !data.is_empty())))
                 .boxed_local());
         }
-        let body =
-            self.response.body().limit(MESSAGE_BYTES).await.ok().and_then(|body| String::from_utf8(body.into()).ok());
-        let message = body.filter(|_| self.is("application/json")).ok_or_else(|| self.not_mcp())?;
+        let mut body = Vec::new();
+        while self.kind == Kind::Json
+            && let Some(chunk) = self.body.next().await
+        {
+            body.extend_from_slice(&chunk.ok().filter(|_| body.len() < MESSAGE_BYTES).ok_or_else(|| self.not_mcp())?);
+        }
+        let message = String::from_utf8(body).ok().filter(|body| !body.is_empty()).ok_or_else(|| self.not_mcp())?;
         Ok(stream::iter(self.editor.edit(message)).boxed_local())
     }
 
     /// Waits for the answer, and returns the text of its result without `resultType`, or its error.
     pub async fn result(self) -> Result<String, Fault> {
-        let (status, not_mcp) = (self.status(), self.not_mcp());
+        let (status, not_mcp) = (self.status, self.not_mcp());
         let mut messages = self.messages().await?;
         while let Some(message) = messages.next().await {
             if let Some(result) = json::member(&message, "result") {
                 // Read to its end, the connection can be used again.
-                actix_web::rt::spawn(tokio::time::timeout(super::PATIENCE, messages.count()));
+                actix_web::rt::spawn(tokio::time::timeout(DRAIN_FOR, messages.count()));
                 return Ok(json::without_members(result, |key| key == "resultType"));
             } else if let Some(error) = json::member(&message, "error")
                 .and_then(|error| serde_json::from_str::<Value>(error).ok())
-                .filter(Value::is_object)
+                .filter(|error| error["code"].is_i64())
             {
                 return Err(Fault::of(status, error));
             }
@@ -145,13 +168,13 @@ impl Reply {
     }
 
     pub async fn relay(self) -> Result<HttpResponse, Fault> {
-        let (status, is_stream) = (self.status(), self.is("text/event-stream"));
+        let (status, is_stream) = (self.status, self.kind == Kind::Stream);
         let is_edited = self.editor.pending.is_some() || !self.editor.changes.is_empty();
         if is_edited && is_stream {
             return Ok(sse::response(self.frames().map(Frame::into_text)));
         } else if is_edited {
             return Ok(crate::mcp::json_response(status, self.messages().await?.next().await.unwrap_or_default()));
-        } else if !is_stream && !self.is("application/json") {
+        } else if self.kind == Kind::Other {
             // A session's own statuses need no body.
             return if status.is_success() || matches!(status.as_u16(), 404 | 405) {
                 Ok(HttpResponse::new(status))
@@ -161,6 +184,6 @@ impl Reply {
         }
         let mut response =
             if is_stream { sse::head() } else { HttpResponse::build(status).content_type(crate::web::JSON).take() };
-        Ok(response.streaming(self.response.map_err(std::io::Error::other).take_until(self.end)))
+        Ok(response.streaming(self.body))
     }
 }
