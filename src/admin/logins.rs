@@ -175,6 +175,19 @@ async fn find(app: &App, operator: &Operator, id: &str) -> Result<Login, Problem
     })
 }
 
+/// A pin that no type takes is a mistake, and would end all of the login's subscriptions.
+fn check_pins(app: &App, pins: &Pins) -> Result<(), Problem> {
+    let catalog = app.router.catalog();
+    let is_known =
+        |name: &str| catalog.types().iter().flat_map(|kind| kind.filters()).any(|filter| filter.name == name);
+    match pins.keys().find(|name| !is_known(name)) {
+        Some(name) => {
+            Err(Problem::unprocessable(format!("No event type has the filter {}; nothing was changed.", excerpt(name))))
+        }
+        None => Ok(()),
+    }
+}
+
 pub async fn change(app: &App, operator: &Operator, id: &str, change: LoginChange) -> Result<LoginView, Problem> {
     let (LoginChange { scopes, only, dialect }, login) = (change, find(app, operator, id).await?);
     let scopes = scopes.map(checked_scopes).transpose()?;
@@ -187,6 +200,7 @@ pub async fn change(app: &App, operator: &Operator, id: &str, change: LoginChang
             "A grant has the pins of its key's login; change those of {parent}."
         )));
     }
+    only.iter().try_for_each(|pins| check_pins(app, pins))?;
     let apply = move |login: Login| Login {
         scopes: scopes.clone().unwrap_or(login.scopes),
         only: only.clone().unwrap_or(login.only),

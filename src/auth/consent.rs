@@ -116,7 +116,8 @@ async fn try_ask(app: &App, request: &HttpRequest) -> Result<HttpResponse, Probl
     if query.get("response_type") != "code" {
         return refuse("unsupported_response_type", "The only response_type is code.");
     }
-    if query.get("code_challenge_method") != "S256" || query.get("code_challenge").len() != 43 {
+    let challenge = query.get("code_challenge").trim_end_matches('=');
+    if query.get("code_challenge_method") != "S256" || challenge.len() != 43 {
         return refuse("invalid_request", "PKCE is required: send code_challenge, with code_challenge_method S256.");
     }
     let Some(resource) = metadata::resource_path(app, &query) else {
@@ -137,7 +138,7 @@ async fn try_ask(app: &App, request: &HttpRequest) -> Result<HttpResponse, Probl
         secret_hash: application.secret_hash,
         client: application.client,
         redirect_uri: redirect.into(),
-        challenge: query.get("code_challenge").into(),
+        challenge: challenge.into(),
         resource,
         scopes: if named.is_empty() { offered } else { named },
         expires_at: Moment::now() + PAGE_LIFETIME,

@@ -36,10 +36,16 @@ pub fn challenge(app: &App, path: &str, had_token: bool) -> HeaderValue {
 
 /// The `WWW-Authenticate` of a 403 that has a client sign in again for more scopes, if that could give it them.
 /// It also names those that the token has, since some clients ask for exactly what it names.
-pub fn scope_challenge(app: &App, path: &str, login: &Login, missing: &[String]) -> Option<HeaderValue> {
+pub async fn scope_challenge(app: &App, path: &str, login: &Login, missing: &[String]) -> Option<HeaderValue> {
     let (mut advertised, ours) = (advertised_scopes(app), scopes(app));
-    let has_token = login.parent.is_some() || login.subject.is_some();
-    if !has_token || !missing.iter().all(|scope| advertised.contains(scope)) {
+    let can_gain = match &login.parent {
+        Some(parent) => {
+            let parent = app.router.directory().login(parent).await.ok()??;
+            missing.iter().any(|scope| parent.holds(scope))
+        }
+        None => login.subject.is_some(),
+    };
+    if !can_gain || !missing.iter().all(|scope| advertised.contains(scope)) {
         return None;
     }
     advertised.retain(|scope| login.holds(scope) || missing.contains(scope) || !ours.contains(scope));

@@ -192,15 +192,15 @@ impl Session {
     /// The session after the refresh token of `round` has come.
     fn refreshed(mut self, round: u64, now: Moment, lifetime: Duration) -> Self {
         self.rounds_ended_at.retain(|ended_at| now < *ended_at + REFRESH_GRACE);
-        match self.round.checked_sub(round).filter(|_| !self.is_ended) {
-            Some(0) => {
-                self.rounds_ended_at.insert(0, now);
-                self.rounds_ended_at.truncate(ROUNDS_IN_GRACE);
-                Self { round: round + 1, expires_at: now + lifetime, ..self }
-            }
-            Some(behind) if behind <= self.rounds_ended_at.len() as u64 => self,
-            _ => self.ended(),
+        let is_in_grace = |behind: &u64| !self.is_ended && *behind <= self.rounds_ended_at.len() as u64;
+        let Some(behind) = self.round.checked_sub(round).filter(is_in_grace) else { return self.ended() };
+        let is_access_revoked = self.first_round > self.round;
+        if behind > 0 && !is_access_revoked {
+            return self;
         }
+        self.rounds_ended_at.insert(0, now);
+        self.rounds_ended_at.truncate(ROUNDS_IN_GRACE);
+        Self { round: self.round + 1, expires_at: now + lifetime, ..self }
     }
 
     /// Begins the next round. A refresh token that comes again gets tokens of the latest round within its grace.

@@ -48,7 +48,13 @@ impl From<StoreError> for OAuthError {
 
 impl ResponseError for OAuthError {
     fn error_response(&self) -> HttpResponse {
-        with_retry_after(answer(self.status, &json!({ "error": self.error, "error_description": self.description })))
+        let mut response = answer(self.status, &json!({ "error": self.error, "error_description": self.description }));
+        if self.status == StatusCode::UNAUTHORIZED {
+            response
+                .headers_mut()
+                .insert(header::WWW_AUTHENTICATE, header::HeaderValue::from_static(r#"Basic realm="Rookery""#));
+        }
+        with_retry_after(response)
     }
 }
 
@@ -79,7 +85,11 @@ async fn fields(app: &App, request: &HttpRequest, payload: Payload) -> Result<Fo
         return Form::read(&app.open_bodies, request, payload).await;
     }
     let members: Map<String, Value> = app.open_bodies.json(request, payload).await?;
-    Ok(members.into_iter().filter_map(|(name, value)| Some((name, value.as_str()?.into()))).collect())
+    let repeated = members.iter().flat_map(|(name, value)| {
+        let values = value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice);
+        values.iter().filter_map(move |value| Some((name.clone(), value.as_str()?.into())))
+    });
+    Ok(repeated.collect())
 }
 
 /// The client's id and secret. Either can be in `Authorization: Basic`, whatever the client has registered.

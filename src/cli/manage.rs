@@ -47,7 +47,7 @@ pub enum Logins {
         /// The workspaces that share one subscription limit [default: the workspace]
         #[arg(long)]
         organization: Option<String>,
-        /// Pin it to a filter's value, as in mailbox_id=mbx_1; repeat it for more
+        /// Pin it to a filter's value, as in mailbox_id=mbx_1 or for a number n:=1; repeat it for more
         #[arg(long, value_name = "FILTER=VALUE")]
         only: Vec<String>,
         /// For a client that does not say which dialect it speaks
@@ -61,7 +61,7 @@ pub enum Logins {
         /// Replace its scopes
         #[arg(long, short, alias = "scope", value_delimiter = ',', group = "changes")]
         scopes: Option<Vec<String>>,
-        /// Replace its pins, as in mailbox_id=mbx_1; repeat it for more
+        /// Replace its pins, as in mailbox_id=mbx_1 or for a number n:=1; repeat it for more
         #[arg(long, value_name = "FILTER=VALUE", group = "changes")]
         only: Vec<String>,
         /// Remove its pins

@@ -121,7 +121,7 @@ impl<'a> Exchange<'a> {
             ("tools/call", Some(login), _) if self.is_own_tool(call).await => {
                 match tools::call(app, login, call, is_batched).await.map_err(|refusal| call.refuse(&refusal))? {
                     Ok(result) => Ok(result),
-                    Err(refusal) => match self.step_up(call, &refusal) {
+                    Err(refusal) => match self.step_up(call, &refusal).await {
                         Some(fault) => return Err(fault),
                         None => tools::failure(refusal),
                     },
@@ -161,19 +161,17 @@ impl<'a> Exchange<'a> {
     }
 
     /// The 403 that has an OAuth client ask for the scopes that its token lacks.
-    fn step_up(&self, call: &Call, refusal: &Refusal) -> Option<Fault> {
+    async fn step_up(&self, call: &Call, refusal: &Refusal) -> Option<Fault> {
         let Refusal::MissingScopes(missing) = refusal else { return None };
-        let challenge = auth::scope_challenge(self.app, self.path, self.login?, missing)?;
+        let challenge = auth::scope_challenge(self.app, self.path, self.login?, missing).await?;
         Some(Fault { status: StatusCode::FORBIDDEN, challenge: Some(challenge), ..call.refuse(refusal) })
     }
 
     async fn pass(&self, call: &Call, text: &str, is_batched: bool) -> Result<HttpResponse, Fault> {
-        let link = self
-            .link
-            .as_ref()
-            .ok_or_else(|| call.unknown_method())?
-            .as_ref()
-            .map_err(|refusal| self.step_up(call, refusal).unwrap_or_else(|| call.refuse(refusal)))?;
+        let link = match self.link.as_ref().ok_or_else(|| call.unknown_method())? {
+            Ok(link) => link,
+            Err(refusal) => return Err(self.step_up(call, refusal).await.unwrap_or_else(|| call.refuse(refusal))),
+        };
         let mut reply = link.send(call, text).await?;
         if let Some(addition) = self.reader.and_then(|login| suggest::after(self.app, login, call)) {
             reply = reply.change_result(addition);
@@ -220,7 +218,7 @@ impl<'a> Exchange<'a> {
     async fn list_tools(&self, login: &Login, call: &Call, text: &str) -> Result<String, Fault> {
         let mut ours = tools::list(self.app, login);
         let theirs = match self.open_link() {
-            Some(link) => async { link.send(call, text).await?.result().await }.await.map(|page| Some((link, page))),
+            Some(link) => link.ask(call, text).await.map(|page| Some((link, page))),
             None => Ok(None),
         };
         let (link, page) = match theirs {

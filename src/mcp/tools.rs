@@ -124,6 +124,7 @@ fn object(event: &Event, data: &str) -> String {
 
 /// A login that may read no type at all is told so, and not that there are no events.
 fn require_some_type(app: &App, login: &Login) -> Result<(), Refusal> {
+    login.require_pin_values()?;
     let scopes: BTreeSet<_> = app.router.catalog().types().iter().map(|kind| kind.scope.clone()).collect();
     if scopes.is_empty() || scopes.iter().any(|scope| login.holds(scope)) {
         return Ok(());

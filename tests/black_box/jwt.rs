@@ -161,6 +161,7 @@ fn default_scopes_and_pins_come_from_the_settings_and_a_claim() {
     let nobody = with_pins(json!({}));
     nobody.fails("events/poll", &json!({ "name": NOTE }), -32012);
     assert_eq!(nobody.call("events/list", &json!({}))["events"], json!([]));
+    assert!(crate::tools::complaint(&nobody.tool("events_recent", json!({}))).contains("pinned to no value"));
     for (tool, arguments) in [("events_recent", json!({})), ("events_get", json!({ "eventId": "e1" }))] {
         assert!(!nobody.tool(tool, arguments).to_string().contains(NOTE), "{tool}");
     }

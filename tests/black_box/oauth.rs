@@ -287,6 +287,9 @@ fn a_refresh_token_serves_parallel_calls_and_a_lost_answer() {
     for tokens in answers.iter().chain([&first]) {
         assert!(app.works(tokens) && app.works(&app.refresh(tokens).expect(200)));
     }
+    let latest = app.refresh(&first).expect(200);
+    post_form(&rig.url("/oauth/revoke"), &[], &[("token", latest["access_token"].as_str().unwrap())]).expect(200);
+    assert!(!app.works(&latest) && app.works(&app.refresh(&first).expect(200)));
 }
 
 #[test]
@@ -324,6 +327,7 @@ fn harmless_variations_of_requests_are_taken() {
     let (resource, with_slash) = (rig.url("/mcp"), rig.url("/mcp/"));
     let resources = [("resource", &*resource), ("resource", &resource), ("resource", &with_slash)];
     assert_eq!(app.page(&resources).status, 200);
+    assert_eq!(app.page(&[("code_challenge", &format!("{CHALLENGE}="))]).status, 200);
     let page = app.page(&[("scope", "notes:read,sms:read")]).text;
     assert!(page.contains("sms:read") && !page.contains("amb:read"));
     assert_eq!(app.page(&[("redirect_uri", REDIRECT), ("redirect_uri", &uris[0])]).status, 400);
@@ -362,7 +366,9 @@ fn a_tool_call_that_lacks_a_scope_is_challenged_and_the_next_sign_in_cuts_nobody
     assert!(refused.status == 403 && challenge.starts_with(r#"Bearer error="insufficient_scope""#), "{refused:?}");
     assert!(challenge.ends_with(r#"scope="sms:read notes:read webhooks:write""#), "{challenge}");
     notes.send("events/poll", &json!({ "name": "sms.received" }), &[]).expect(200);
-    // Signing in gains a login key nothing.
+    // Signing in again would gain these nothing.
+    let narrow = app.agent(&app.sign_in(&rig.login(json!({ "scopes": ["notes:read"] })).key, &SCOPES));
+    assert_eq!(narrow.call("tools/call", &call)["isError"], true);
     assert_eq!(rig.login(json!({ "scopes": [] })).call("tools/call", &call)["isError"], true);
 
     let sms = app.agent(&app.sign_in(&parent.key, &["sms:read"]));

@@ -399,11 +399,14 @@ fn only_a_request_without_effect_is_repeated() {
     let ((rig, upstream), lists) = (start(""), AtomicUsize::new(0));
     with_quirk(&upstream, move |post| match post.json["params"]["name"].as_str() {
         Some("breaks") => Some(vec![Act::Close]),
-        Some("refuses") => Some(status(400)),
+        Some("refuses") => Some(answer(400, JSON, r#"{"error":"not JSON-RPC"}"#)),
+        Some("stops") => Some(answer(200, "content-type: text/event-stream\r\n", ": nothing\n\n")),
+        _ if post.json["method"] == "ping" => Some(answer(404, JSON, r#"{"id":0,"error":{"code":-32601}}"#)),
         _ => (post.json["method"] == "tools/list" && lists.fetch_add(1, SeqCst) == 0).then(|| vec![Act::Close]),
     });
     let agent = rig.agent();
     assert!(tool_names(&agent).starts_with("email_mailboxes_create"));
+    assert_eq!(agent.stream("tools/call", &tool("stops")).next().unwrap()["error"]["code"], -32603);
     for name in ["breaks", "refuses"] {
         agent.fails("tools/call", &tool(name), -32603);
         assert_eq!(
@@ -428,6 +431,47 @@ fn a_command_that_keeps_failing_is_rested_and_its_words_are_logged() {
         Some(rig.process.log()).filter(|log| log.contains("no token") && log.contains("exit status: 3"))
     });
     agent.subscribe(&rig.notes("/a"));
+}
+
+/// A stdio server that answers only `initialize` and notes the rest. It exits on the word `die`, and leaves a helper.
+const QUIET_SERVER: &str = r#"[[mcp.endpoints]]
+upstream_timeout = "2s"
+command = ["sh", "-c", '''
+read line; echo '{"jsonrpc":"2.0","id":0,"result":{"protocolVersion":"2025-11-25","capabilities":{}}}'
+sleep 120 &
+while read -r line; do echo "$line" >> seen; case $line in *'"die"'*) exit;; esac; done
+kill $!
+''']"#;
+
+#[test]
+fn a_command_gets_cancellations_and_its_exit_is_noticed_though_a_helper_has_its_pipes() {
+    let rig = Rig::with_config(&format!("{NOTE_TYPE}{QUIET_SERVER}"), &[]);
+    let agent = rig.agent().on(LEGACY);
+    let seen = |method: &str| -> Vec<Value> {
+        let lines = std::fs::read_to_string(rig.process.path("seen")).unwrap_or_default();
+        let messages = lines.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
+        messages.filter(|message| message["method"] == method).collect()
+    };
+    let open = || agent.send("initialize", &json!({}), &[]).header("mcp-session-id").to_owned();
+    let (own, other) = (open(), open());
+    let cancel = |session: &str| {
+        let headers = [("authorization", &*format!("Bearer {}", agent.key)), ("mcp-session-id", session)];
+        let message = json!({ "jsonrpc": "2.0", "method": "notifications/cancelled", "params": { "requestId": 7 } });
+        assert_eq!(http::send("POST", &agent.url, &headers, message.to_string()).status, 202);
+    };
+    let call = std::thread::scope(|threads| {
+        threads.spawn(|| agent.send("tools/call", &json!({ "name": "slow", "task": {} }), &[("mcp-session-id", &own)]));
+        let call = until("the call", || seen("tools/call").pop());
+        [&other, &own].into_iter().for_each(|session| cancel(session));
+        call
+    });
+    let cancelled = until("both", || Some(seen("notifications/cancelled")).filter(|seen| seen.len() == 2));
+    assert_eq!([0, 1].map(|index| cancelled[index]["params"]["requestId"] == call["id"]), [false, true]);
+    assert_eq!(call["params"], tool("slow"));
+
+    assert!(agent.fails("tools/list", &Value::Null, -32603).to_string().contains("upstream_timeout"));
+    assert_eq!(seen("tools/list")[0].get("params"), None);
+    assert!(agent.fails("tools/call", &tool("die"), -32603).to_string().contains("ended before it answered"));
 }
 
 #[test]

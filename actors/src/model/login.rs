@@ -69,14 +69,19 @@ impl Login {
     /// All that this login may read of a type. Every way of reading events is bounded by this.
     pub fn view(&self, kind: &Arc<EventType>) -> Result<Selector, Refusal> {
         self.require([kind.scope.as_str()])?;
-        if let Some((name, _)) = self.only.iter().find(|(_, values)| values.is_empty()) {
-            return Err(Refusal::Pinned(format!(
-                "This login is pinned to no value of `{name}`, so it sees no events."
-            )));
-        }
+        self.require_pin_values()?;
         Selector::pinned(&self.workspace, kind, &self.only).map_err(|name| {
             Refusal::Pinned(format!("This login is pinned by the filter `{name}`, which {} does not have.", kind.name))
         })
+    }
+
+    pub fn require_pin_values(&self) -> Result<(), Refusal> {
+        match self.only.iter().find(|(_, values)| values.is_empty()) {
+            Some((name, _)) => {
+                Err(Refusal::Pinned(format!("This login is pinned to no value of `{name}`, so it sees no events.")))
+            }
+            None => Ok(()),
+        }
     }
 
     /// The type's entry in `events/list`, in which each pinned filter is required and lists its values.

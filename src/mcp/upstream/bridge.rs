@@ -11,6 +11,7 @@ use super::{Caller, Link, Reply, Transport, own_request};
 use crate::mcp::handshake::server_info;
 use crate::mcp::rpc::{Fault, VERSIONS};
 
+pub const CANCELLED: &str = "notifications/cancelled";
 pub const INITIALIZED: &str = r#"{"jsonrpc":"2.0","method":"notifications/initialized"}"#;
 
 pub struct Session {
@@ -54,6 +55,26 @@ pub fn declined(request: &str) -> Value {
     json!({ "jsonrpc": "2.0", "id": request["id"], key: value })
 }
 
+pub fn cancellation(id: &str) -> Outgoing {
+    Outgoing::message(
+        CANCELLED,
+        json!({ "jsonrpc": "2.0", "method": CANCELLED, "params": { "requestId": id } }).to_string(),
+    )
+}
+
+/// A client's request with nothing that the older revisions lack, or that the bridge cannot serve.
+/// Strict servers leave a request with an unknown member unanswered.
+fn older_request(id: &str, method: &str, text: &str) -> String {
+    let message = json!({ "jsonrpc": "2.0", "id": id, "method": method }).to_string();
+    let Some(params) = json::member(text, "params").filter(|params| *params != "null") else { return message };
+    let mut params = json::without_members(params, |key| key == "task");
+    if let Some(meta) = json::member(&params, "_meta") {
+        let meta = json::without_members(meta, |key| key.starts_with("io.modelcontextprotocol/"));
+        params = json::with_member(&params, "_meta", &meta);
+    }
+    json::with_member(&message, "params", &params)
+}
+
 /// Sends messages within a session.
 #[derive(Clone)]
 pub struct Channel(Caller, Arc<Session>);
@@ -75,8 +96,12 @@ impl Channel {
     /// run comes to, so a ping has to meet the same.
     async fn is_forgotten(&self, reply: &Reply) -> bool {
         let is_refusal = |reply: &Reply| matches!(reply.status.as_u16(), 400 | 404);
-        let ping = || self.0.patiently(self.send(Outgoing::message("ping", own_request("ping", &json!({})))));
-        self.1.id.is_some() && is_refusal(reply) && ping().await.is_ok_and(|reply| is_refusal(&reply))
+        let ping = async {
+            let reply = self.send(Outgoing::message("ping", own_request("ping", &json!({})))).await?;
+            // One that only lacks the method has looked the session up.
+            Ok(is_refusal(&reply) && reply.result().await.is_err_and(|fault| fault.error["code"] != -32601))
+        };
+        self.1.id.is_some() && is_refusal(reply) && self.0.patiently(ping).await.unwrap_or(false)
     }
 }
 
@@ -92,6 +117,10 @@ impl Pending {
         self.id = None;
     }
 
+    pub fn is_open(&self) -> bool {
+        self.id.is_some()
+    }
+
     pub fn decline(&self, request: &str) {
         self.channel.send_later(Outgoing::message("", declined(request).to_string()));
     }
@@ -102,9 +131,7 @@ impl Drop for Pending {
         if self.ends_session {
             self.channel.send_later(Outgoing::bodiless(Method::DELETE));
         } else if let Some(id) = self.id.take() {
-            let method = "notifications/cancelled";
-            let message = json!({ "jsonrpc": "2.0", "method": method, "params": { "requestId": id } });
-            self.channel.send_later(Outgoing::message(method, message.to_string()));
+            self.channel.send_later(cancellation(&id));
         }
     }
 }
@@ -130,16 +157,10 @@ impl Link<'_> {
         Ok(session)
     }
 
-    pub(super) async fn send_bridged(&self, method: &str, text: &str) -> Result<Reply, Fault> {
-        // Several clients of one login share the session, and would choose the same ids.
-        let id = hex::encode(rand::random::<[u8; 12]>());
-        let mut message = json::with_member(text, "id", &json::quote(&id));
-        if let Some((params, meta)) =
-            json::member(&message, "params").and_then(|params| Some((params, json::member(params, "_meta")?)))
-        {
-            let meta = json::without_members(meta, |key| key.starts_with("io.modelcontextprotocol/"));
-            message = json::with_member(&message, "params", &json::with_member(params, "_meta", &meta));
-        }
+    /// Several clients share the session and would choose the same ids, so a request has `id`, or else a random one.
+    pub(super) async fn send_bridged(&self, id: Option<String>, method: &str, text: &str) -> Result<Reply, Fault> {
+        let id = id.unwrap_or_else(crate::secrets::random_token);
+        let message = older_request(&id, method, text);
         let mut may_renew = true;
         loop {
             let shared = self.session().await?;

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use actix_web::http::StatusCode;
+use futures_util::FutureExt;
 use percent_encoding::{AsciiSet, CONTROLS, utf8_percent_encode};
 use rookery_actors::model::login::Login;
 use serde_json::json;
@@ -36,9 +37,10 @@ impl Caller {
         Self { upstream: upstream.clone(), transport: transport.clone(), identity: identity.into() }
     }
 
-    pub async fn patiently<T>(&self, work: impl Future<Output = Result<T, Fault>>) -> Result<T, Fault> {
+    /// `work` is boxed, since these nest, and each level would otherwise double the size of a request's future.
+    pub fn patiently<T>(&self, work: impl Future<Output = Result<T, Fault>>) -> impl Future<Output = Result<T, Fault>> {
         let late = |_| Err(unavailable("does not answer within upstream_timeout"));
-        tokio::time::timeout(self.upstream.patience, work).await.unwrap_or_else(late)
+        tokio::time::timeout(self.upstream.patience, Box::pin(work)).map(move |outcome| outcome.unwrap_or_else(late))
     }
 
     pub async fn send(&self, outgoing: Outgoing) -> Result<Reply, Fault> {
@@ -50,7 +52,7 @@ impl Caller {
         };
         let outgoing = self.identity.iter().fold(outgoing, |outgoing, (name, value)| outgoing.with_header(name, value));
         // One that is away may come back as another version of itself.
-        let reply = connections.send(&outgoing).await.inspect_err(|_| self.upstream.profiles.clear())?;
+        let reply = Box::pin(connections.send(&outgoing)).await.inspect_err(|_| self.upstream.profiles.clear())?;
         match reply.status.as_u16() {
             401 => Err(unavailable("refuses Rookery's key; see upstream_key_env")),
             403 => Err(self.denial(reply).await),

@@ -33,6 +33,12 @@ struct Editor {
 }
 
 impl Editor {
+    /// The error for a bridged request whose stream has ended without its answer.
+    fn missing_answer(&self) -> Option<String> {
+        let id = self.id.as_ref().filter(|_| self.pending.as_ref().is_some_and(Pending::is_open))?;
+        Some(json::with_member(&unavailable("broke off").message(&Value::Null), "id", id))
+    }
+
     /// Returns `None` for a message that the client is not to see.
     fn edit(&mut self, mut message: String) -> Option<String> {
         let mut keys = Vec::new();
@@ -125,10 +131,12 @@ impl Reply {
         let split = chunks.scan((), move |(), chunk| {
             std::future::ready(chunk.ok().and_then(|chunk| splitter.push(&chunk, MESSAGE_BYTES)))
         });
-        split
-            .flat_map(stream::iter)
-            .map(move |frame| Frame { data: frame.data.and_then(|data| editor.edit(data)), ..frame })
-            .boxed_local()
+        let edit = move |frame: Option<Frame>| match frame {
+            Some(frame) => Some(Frame { data: frame.data.and_then(|data| editor.edit(data)), ..frame }),
+            None => editor.missing_answer().map(|error| Frame { data: Some(error), ..Frame::default() }),
+        };
+        let with_end = split.flat_map(stream::iter).map(Some).chain(stream::iter([None]));
+        with_end.map(edit).filter_map(std::future::ready).boxed_local()
     }
 
     pub(super) async fn messages(mut self) -> Result<LocalBoxStream<'static, String>, Fault> {
@@ -173,7 +181,12 @@ impl Reply {
         if is_edited && is_stream {
             return Ok(sse::response(self.frames().map(Frame::into_text)));
         } else if is_edited {
-            return Ok(crate::mcp::json_response(status, self.messages().await?.next().await.unwrap_or_default()));
+            let not_mcp = self.not_mcp();
+            let is_answer = |message: &String| {
+                json::member(message, "result").or_else(|| json::pointed(message, "/error/code")).is_some()
+            };
+            let answer = self.messages().await?.next().await.filter(is_answer).ok_or(not_mcp)?;
+            return Ok(crate::mcp::json_response(status, answer));
         } else if self.kind == Kind::Other {
             // A session's own statuses need no body.
             return if status.is_success() || matches!(status.as_u16(), 404 | 405) {

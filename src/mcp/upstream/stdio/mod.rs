@@ -8,14 +8,14 @@ use std::process::Stdio;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, anyhow};
 use futures_util::FutureExt;
 use nix::sys::signal::{Signal, killpg};
 use nix::unistd::Pid;
 use tokio::io::BufReader;
 use tokio::process::{Child, ChildStderr, Command};
 use tokio::sync::{Notify, watch};
-use tokio::time::{Instant, sleep_until, timeout};
+use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
@@ -72,6 +72,9 @@ impl Program {
                 endpoint.path
             )
         })?;
+        for variable in endpoint.env.iter().filter(|name| std::env::var_os(name).is_none()) {
+            tracing::warn!(endpoint = endpoint.path, variable, "a variable in `env` is not set");
+        }
         Ok(Self {
             endpoint: endpoint.path.clone(),
             file,
@@ -135,7 +138,13 @@ impl Program {
             tracing::info!(endpoint = self.endpoint, "the upstream's program has started");
             self.state.send_replace(State::Running(pipe));
         };
-        let trouble = self.stopping.run_until_cancelled(Pipe::serve(&self.endpoint, input, output, on_ready)).await;
+        // What it has started may keep its pipes open. The pause is for its last answers.
+        let exit = child.wait().then(|_| sleep(FIRST_REST));
+        let trouble = tokio::select! {
+            trouble = Pipe::serve(&self.endpoint, input, output, on_ready) => Some(trouble),
+            () = exit => Some(anyhow!("it has exited")),
+            () = self.stopping.cancelled() => None,
+        };
         // From here on, requests wait for the next start. Nobody who waits for this one is told yet.
         self.state.send_if_modified(|state| {
             *state = State::Resting(Instant::now());

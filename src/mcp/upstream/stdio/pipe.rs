@@ -80,7 +80,7 @@ impl Pipe {
         let mut awaited = self.request("0", initialize_request()).await.map_err(refused)?;
         let answer = awaited.messages.recv().await.unwrap_or_default();
         let Some(result) = json::member(&answer, "result") else {
-            bail!("it refuses `initialize`: {}", json::excerpt(&answer));
+            bail!("it refuses `initialize`: {}", json::shorten(&answer, 1000));
         };
         self.session.get_or_init(|| Session::new(None, result).into());
         self.write(INITIALIZED).await.map_err(refused)
@@ -92,6 +92,8 @@ impl Pipe {
 
     pub async fn send(self: &Arc<Self>, message: &str) -> Result<Reply, Fault> {
         let (Some(id), Some(method)) = (json::member(message, "id"), json::member(message, "method")) else {
+            // A cancelled request gets no answer.
+            json::pointed(message, "/params/requestId").inspect(|id| drop(self.forget(id)));
             return self.write(message).await.map(|()| Reply::of_message(String::new()));
         };
         let method: String = serde_json::from_str(method).unwrap_or_default();
@@ -138,8 +140,11 @@ impl Pipe {
     }
 
     fn answer(&self, id: &str, message: String) {
-        let waiter = self.waiting.lock().as_mut().and_then(|waiting| waiting.remove(id));
-        waiter.map(|waiter| waiter.messages.try_send(message));
+        self.forget(id).map(|waiter| waiter.messages.try_send(message));
+    }
+
+    fn forget(&self, id: &str) -> Option<Waiter> {
+        self.waiting.lock().as_mut()?.remove(id)
     }
 
     fn report_progress(&self, mut message: String) {
@@ -162,7 +167,7 @@ impl Awaited {
 
 impl Drop for Awaited {
     fn drop(&mut self) {
-        self.pipe.waiting.lock().as_mut().map(|waiting| waiting.remove(&self.id));
+        self.pipe.forget(&self.id);
     }
 }
 
