@@ -10,7 +10,7 @@ use serde_json::json;
 use crate::load::{FIRST_ROW, measure, percentile};
 use crate::receiver::now_us;
 use crate::report::{Goal, Report, WARM_UP, duration};
-use crate::system::{Kind, System, mcp};
+use crate::system::{Kind, ON_FIRST_CORE, System, mcp};
 use crate::turns::in_turns;
 use crate::wire::Connection;
 
@@ -76,11 +76,56 @@ pub async fn upstream(report: &Report) {
             times.extend((began.elapsed() > WARM_UP).then(|| sent.elapsed().as_secs_f64() * 1000.0));
         }
     }
-    let [direct, through] = ways.map(|(_, mut times)| {
+    server.kill().and_then(|()| server.wait()).unwrap();
+    report_added(report, "what passing through adds at the median", ways.map(|(_, times)| times), Goal::AtMost(0.3));
+}
+
+/// The same for a stdio server, against a second copy that is called through its own pipes.
+pub async fn stdio(report: &Report) {
+    let script = concat!(env!("CARGO_MANIFEST_DIR"), "/node_modules/.bin/mcp-server-everything");
+    let node = which::which("node").unwrap();
+    let endpoint = format!("[[mcp.endpoints]]\ncommand = [{node:?}, {script:?}]\nworkspace = \"w0\"\n");
+    let system = System::with(Kind::Rookery, &endpoint, &[]).await;
+    let mut connection = system.connect().await;
+    // On the router's core, where its own copy runs.
+    let mut server = Command::new(ON_FIRST_CORE[0]);
+    server
+        .args(&ON_FIRST_CORE[1..])
+        .arg(node)
+        .arg(script)
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::null());
+    let mut server = server.spawn().unwrap();
+    let (mut input, mut output) = (server.stdin.take().unwrap(), BufReader::new(server.stdout.take().unwrap()).lines());
+
+    for bytes in [100, 100_000] {
+        let params = json!({ "name": "echo", "arguments": { "message": "x".repeat(bytes) } });
+        let line = format!("{}\n", json!({ "jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": params }));
+        let call = mcp("/mcp", &system.logins[0], "tools/call", params, false);
+        let (began, mut times) = (Instant::now(), [Vec::new(), Vec::new()]);
+        while began.elapsed() < WARM_UP + duration() {
+            for (is_through, times) in [false, true].into_iter().zip(&mut times) {
+                let sent = Instant::now();
+                let answer = if is_through {
+                    connection.json(&call).await
+                } else {
+                    input.write_all(line.as_bytes()).unwrap();
+                    serde_json::from_str(&output.next().unwrap().unwrap()).unwrap()
+                };
+                assert!(answer["result"]["content"][0]["text"].as_str().unwrap().len() > bytes);
+                times.extend((began.elapsed() > WARM_UP).then(|| sent.elapsed().as_secs_f64() * 1000.0));
+            }
+        }
+        report_added(report, &format!("what passing {bytes} bytes each way adds at the median"), times, Goal::None);
+    }
+    server.kill().and_then(|()| server.wait()).unwrap();
+}
+
+fn report_added(report: &Report, what: &str, times: [Vec<f64>; 2], goal: Goal) {
+    let [direct, through] = times.map(|mut times| {
         times.sort_by(f64::total_cmp);
         percentile(&times, 0.5)
     });
-    server.kill().and_then(|()| server.wait()).unwrap();
-    let detail = format!("{through:.2} ms against {direct:.2} ms");
-    report.figure("what passing through adds at the median", through - direct, " ms", Goal::AtMost(0.3), detail);
+    report.figure(what, through - direct, " ms", goal, format!("{through:.2} ms against {direct:.2} ms"));
 }

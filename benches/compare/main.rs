@@ -47,6 +47,7 @@ const GROUPS: &[Group] = groups![
     reading::replay,
     edges::provider,
     edges::upstream,
+    edges::stdio,
     cluster::postgres,
     faults::fairness,
     faults::outage,
