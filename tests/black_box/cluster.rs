@@ -95,6 +95,10 @@ fn every_accepted_event_arrives_through_a_kill_a_freeze_a_database_crash_and_a_r
         cluster.rig.ingest(&[], json!({ "name": NOTE, "data": {} }).to_string()).expect(503);
         cluster.rig.admin("GET", "/readyz", Value::Null).expect(503);
         cluster.database.resume();
+        // Each node finds the database again after a back-off of its own.
+        for url in cluster.urls("/readyz") {
+            until("readiness", || (http::send("GET", &url, &[], "").status == 200).then_some(()));
+        }
         wait_for_more(50);
 
         for index in 0..3 {
