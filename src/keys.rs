@@ -55,16 +55,7 @@ impl Key {
     pub fn new(kind: KeyKind, name: &str, workspace: &str) -> (Self, String) {
         let (id, created_at) = (new_id(kind.prefix()), Moment::now());
         let text = format!("rk_{id}_{}", crate::secrets::random_token());
-        (
-            Self {
-                id,
-                name: name.into(),
-                workspace: workspace.into(),
-                created_at,
-                hash: hex::encode(Sha256::digest(&text)),
-            },
-            text,
-        )
+        (Self { id, name: name.into(), workspace: workspace.into(), created_at, hash: hash_of(&text) }, text)
     }
 
     pub fn is(&self, kind: KeyKind) -> bool {
@@ -73,9 +64,7 @@ impl Key {
 
     pub async fn find(directory: &Directory, kind: KeyKind, text: &str) -> StoreResult<Option<Self>> {
         let Some((id, _)) = text.strip_prefix("rk_").and_then(|rest| rest.rsplit_once('_')) else { return Ok(None) };
-        let is_its = |key: &Self| {
-            key.is(kind) && hex::decode(&key.hash).is_ok_and(|hash| hash.ct_eq(&Sha256::digest(text)).into())
-        };
+        let is_its = |key: &Self| key.is(kind) && is_hash_of(&key.hash, text);
         Ok(directory.get(id).await?.filter(is_its))
     }
 }
@@ -83,6 +72,15 @@ impl Key {
 /// The time comes first, so that lists are in the order of creation.
 pub fn new_id(prefix: &str) -> String {
     format!("{prefix}_{:011x}{}", Moment::now().0, hex::encode(rand::random::<[u8; 6]>()))
+}
+
+/// What is stored in place of a key or a client's secret.
+pub fn hash_of(secret: &str) -> String {
+    hex::encode(Sha256::digest(secret))
+}
+
+pub fn is_hash_of(hash: &str, secret: &str) -> bool {
+    hex::decode(hash).is_ok_and(|hash| hash.ct_eq(&Sha256::digest(secret)).into())
 }
 
 /// The same id whenever the parts are the same.

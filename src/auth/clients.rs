@@ -12,7 +12,6 @@ use rookery_actors::model::url::CallbackUrl;
 use rookery_actors::store::{Directory, Record, StoreResult};
 use serde::{Deserialize, Serialize};
 use serde_json::{Value, json};
-use sha2::{Digest, Sha256};
 use url::Url;
 
 use super::throttle;
@@ -65,10 +64,6 @@ fn redirect_uri(text: &str) -> Option<Url> {
         "javascript" | "vbscript" | "data" | "blob" | "file" | "about" | "ftp" | "ws" | "wss" => None,
         _ => Some(url),
     }
-}
-
-pub fn hash_of_secret(secret: &str) -> String {
-    hex::encode(Sha256::digest(secret))
 }
 
 impl Application {
@@ -166,7 +161,7 @@ pub async fn register(app: Data<App>, request: HttpRequest, payload: Payload) ->
     // Some clients give up unless they get the method that they have asked for.
     let method = metadata["token_endpoint_auth_method"].as_str().filter(|method| SECRET_METHODS.contains(method));
     let secret = method.map(|_| crate::secrets::random_token());
-    application.secret_hash = secret.as_deref().map(hash_of_secret);
+    application.secret_hash = secret.as_deref().map(crate::keys::hash_of);
     let directory = app.router.directory();
     let unused = directory.all::<Application>(&["unused".into()]).await?;
     for oldest in &unused[..unused.len().saturating_sub(UNUSED_CLIENTS - 1)] {

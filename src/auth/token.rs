@@ -11,10 +11,10 @@ use rookery_actors::store::StoreError;
 use serde_json::{Map, Value, json};
 use sha2::{Digest, Sha256};
 
-use super::clients::hash_of_secret;
 use super::metadata::resource_path;
 use super::sessions::{self, ACCESS_PREFIX, Code, REFRESH_PREFIX, Session};
 use crate::context::App;
+use crate::keys::is_hash_of;
 use crate::web::credential;
 use crate::web::page::{Form, with_retry_after};
 use crate::web::problem::Problem;
@@ -113,7 +113,7 @@ fn require_client(request: &HttpRequest, form: &Form, id: &str, secret_hash: Opt
         "invalid_grant",
         "client_id is not that of the client that signed in.",
     )?;
-    if secret_hash.is_some_and(|hash| hash != hash_of_secret(&secret)) {
+    if secret_hash.is_some_and(|hash| !is_hash_of(hash, &secret)) {
         let error =
             OAuthError::new("invalid_client", "client_secret is missing, or is not the one that was registered.");
         return Err(OAuthError { status: StatusCode::UNAUTHORIZED, ..error });
