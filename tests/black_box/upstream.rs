@@ -2,16 +2,15 @@
 
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::SeqCst;
-use std::time::Duration;
 
 use crate::support::hook::Post;
 use crate::support::*;
 
-const LEGACY: &str = "2025-11-25";
-const JSON: &str = "content-type: application/json\r\n";
+pub const LEGACY: &str = "2025-11-25";
+pub const JSON: &str = "content-type: application/json\r\n";
 
 /// A server that has only `initialize`, with sessions. Its tools are in two pages, and one has a name of Rookery's.
-fn old_server() -> impl Fn(&Post) -> Vec<Act> {
+pub fn old_server() -> impl Fn(&Post) -> Vec<Act> {
     let (sessions, forgotten) = (AtomicUsize::new(0), AtomicUsize::new(0));
     move |post| {
         let (id, params) = (&post.json["id"], &post.json["params"]);
@@ -54,7 +53,7 @@ fn old_server() -> impl Fn(&Post) -> Vec<Act> {
     }
 }
 
-fn start(endpoint: &str) -> (Rig, Hook) {
+pub fn start(endpoint: &str) -> (Rig, Hook) {
     let upstream = Hook::start("127.0.0.1:0", false);
     upstream.on("/up", old_server());
     let endpoint =
@@ -68,7 +67,7 @@ fn start(endpoint: &str) -> (Rig, Hook) {
     )
 }
 
-fn tool(name: &str) -> Value {
+pub fn tool(name: &str) -> Value {
     json!({ "name": name })
 }
 
@@ -294,217 +293,4 @@ fn a_sessions_stream_ends_when_its_login_is_revoked() {
         rig.admin("GET", "/metrics", Value::Null).text.contains("rookery_streams 0").then_some(())
     });
     assert_eq!(stream.next(), None);
-}
-
-fn tool_names(agent: &Agent) -> String {
-    column(&agent.call("tools/list", &json!({ "cursor": "2" }))["tools"], "name").join(" ")
-}
-
-/// The old server, except where `quirk` has an answer of its own.
-fn with_quirk(upstream: &Hook, quirk: impl Fn(&Post) -> Option<Vec<Act>> + Send + Sync + 'static) {
-    let server = old_server();
-    upstream.on("/up", move |post| quirk(post).unwrap_or_else(|| server(post)));
-}
-
-fn result(post: &Post, result: Value) -> Vec<Act> {
-    answer(200, JSON, &json!({ "jsonrpc": "2.0", "id": post.json["id"], "result": result }).to_string())
-}
-
-#[test]
-fn a_slow_handshake_is_waited_for_as_long_as_the_endpoint_says() {
-    for (setting, works) in [("", true), ("upstream_timeout = '200ms'", false)] {
-        let ((rig, upstream), server) = (start(setting), old_server());
-        upstream.on("/up", move |post| {
-            let pause = (post.json["method"] == "initialize").then_some(Act::Pause(Duration::from_secs(4)));
-            pause.into_iter().chain(server(post)).collect()
-        });
-        let text = rig.agent().send("tools/call", &tool("any"), &[]).text;
-        assert!(text.contains(if works { "mbx_1" } else { "upstream_timeout" }), "{text}");
-    }
-}
-
-#[test]
-fn a_redirect_is_followed_only_within_the_origin() {
-    let ((rig, upstream), elsewhere) = (start(""), Hook::start("127.0.0.1:0", false));
-    upstream.on("/up/", old_server());
-    for (location, expected) in
-        [(upstream.url("/up/"), "mbx_1"), (elsewhere.url("/up"), "another origin"), ("/up".into(), "circle")]
-    {
-        upstream.on("/up", move |_| answer(307, &format!("location: {location}\r\n"), ""));
-        let text = rig.agent().send("tools/call", &tool("any"), &[]).text;
-        assert!(text.contains(expected), "{text}");
-    }
-    assert_eq!(elsewhere.connections(), 0);
-}
-
-#[test]
-fn compression_is_ruled_out_and_never_passed_on_as_text() {
-    let (rig, upstream) = start("");
-    let compressed = || answer(200, &format!("{JSON}content-encoding: gzip\r\n"), "garbage");
-    with_quirk(&upstream, move |post| {
-        let is_ruled_out = post.headers.get("accept-encoding").is_some_and(|encodings| encodings == "identity");
-        (!is_ruled_out || post.json["params"]["name"] == "stubborn").then(compressed)
-    });
-    assert!(rig.agent().send("tools/call", &tool("any"), &[("accept-encoding", "gzip")]).text.contains("mbx_1"));
-    rig.agent().fails("tools/call", &tool("stubborn"), -32603);
-}
-
-#[test]
-fn a_denial_is_passed_on_and_is_no_outage() {
-    let (rig, upstream) = start("");
-    with_quirk(&upstream, |post| match post.json["params"]["name"].as_str()? {
-        "denied" => {
-            let error = json!({ "code": -32001, "message": "Not for you." });
-            Some(answer(403, JSON, &json!({ "jsonrpc": "2.0", "id": post.json["id"], "error": error }).to_string()))
-        }
-        "blocked" => Some(answer(403, "content-type: text/html\r\n", "<h1>Forbidden</h1>")),
-        _ => None,
-    });
-    for agent in [rig.agent(), rig.agent().on(LEGACY)] {
-        let denied = agent.send("tools/call", &tool("denied"), &[]).expect(200);
-        assert_eq!((&denied["id"], &denied["error"]["message"]), (&json!(7), &json!("Not for you.")));
-        assert_eq!(agent.fails("tools/call", &tool("blocked"), -32603)["data"]["reason"], "upstream_denied");
-        agent.tool("any", json!({}));
-    }
-}
-
-#[test]
-fn an_upstream_gets_the_version_that_it_has_agreed_on() {
-    const OLDEST: &str = "2024-11-05";
-    for session in ["", "mcp-session-id: 1\r\n"] {
-        let (rig, upstream) = start("");
-        upstream.on("/up", move |post| match post.json["method"].as_str() {
-            Some("initialize") => {
-                let result = json!({ "protocolVersion": OLDEST, "capabilities": { "tools": {} } });
-                answer(
-                    200,
-                    &format!("{JSON}{session}"),
-                    &json!({ "id": post.json["id"], "result": result }).to_string(),
-                )
-            }
-            _ if post.headers["mcp-protocol-version"] != OLDEST => status(400),
-            _ => result(post, json!({ "tools": [tool("theirs")], "nextCursor": "" })),
-        });
-        let (agent, older) = (rig.agent(), rig.agent().on(LEGACY));
-        assert_eq!(tool_names(&agent), "theirs events_recent events_get amb_get");
-        let opened = older.send("initialize", &json!({ "protocolVersion": LEGACY }), &[]);
-        let list = older.send("tools/list", &json!({}), &[("mcp-session-id", opened.header("mcp-session-id"))]);
-        assert_eq!(column(&list.json["result"]["tools"], "name")[..2], ["theirs", "events_recent"]);
-        assert_eq!(list.json["result"].get("nextCursor"), None);
-    }
-}
-
-#[test]
-fn only_a_request_without_effect_is_repeated() {
-    let ((rig, upstream), lists) = (start(""), AtomicUsize::new(0));
-    with_quirk(&upstream, move |post| match post.json["params"]["name"].as_str() {
-        Some("breaks") => Some(vec![Act::Close]),
-        Some("refuses") => Some(answer(400, JSON, r#"{"error":"not JSON-RPC"}"#)),
-        Some("stops") => Some(answer(200, "content-type: text/event-stream\r\n", ": nothing\n\n")),
-        _ if post.json["method"] == "ping" => Some(answer(404, JSON, r#"{"id":0,"error":{"code":-32601}}"#)),
-        _ => (post.json["method"] == "tools/list" && lists.fetch_add(1, SeqCst) == 0).then(|| vec![Act::Close]),
-    });
-    let agent = rig.agent();
-    assert!(tool_names(&agent).starts_with("email_mailboxes_create"));
-    assert_eq!(agent.stream("tools/call", &tool("stops")).next().unwrap()["error"]["code"], -32603);
-    for name in ["breaks", "refuses"] {
-        agent.fails("tools/call", &tool(name), -32603);
-        assert_eq!(
-            upstream.posts("/up").iter().filter(|post| post.json["params"]["name"] == name).count(),
-            1,
-            "{name}"
-        );
-    }
-}
-
-#[test]
-fn a_command_that_keeps_failing_is_rested_and_its_words_are_logged() {
-    let command = r#"command = ["sh", "-c", "echo >> starts; echo 'no token' >&2; exit 3"]"#;
-    let rig = Rig::with_config(&format!("{NOTE_TYPE}[[mcp.endpoints]]\n{command}"), &[]);
-    let agent = rig.agent();
-    assert!(!rig.process.path("starts").exists());
-    for _ in 0..30 {
-        assert_eq!(agent.fails("tools/call", &tool("any"), -32603)["data"]["reason"], "upstream_unavailable");
-    }
-    assert!((2..10).contains(&std::fs::read(rig.process.path("starts")).unwrap().len()));
-    until("the log", || {
-        Some(rig.process.log()).filter(|log| log.contains("no token") && log.contains("exit status: 3"))
-    });
-    agent.subscribe(&rig.notes("/a"));
-}
-
-/// A stdio server that answers only `initialize` and notes the rest. It exits on the word `die`, and leaves a helper.
-const QUIET_SERVER: &str = r#"[[mcp.endpoints]]
-upstream_timeout = "2s"
-command = ["sh", "-c", '''
-read line; echo '{"jsonrpc":"2.0","id":0,"result":{"protocolVersion":"2025-11-25","capabilities":{}}}'
-sleep 120 &
-while read -r line; do echo "$line" >> seen; case $line in *'"die"'*) exit;; esac; done
-kill $!
-''']"#;
-
-#[test]
-fn a_command_gets_cancellations_and_its_exit_is_noticed_though_a_helper_has_its_pipes() {
-    let rig = Rig::with_config(&format!("{NOTE_TYPE}{QUIET_SERVER}"), &[]);
-    let agent = rig.agent().on(LEGACY);
-    let seen = |method: &str| -> Vec<Value> {
-        let lines = std::fs::read_to_string(rig.process.path("seen")).unwrap_or_default();
-        let messages = lines.lines().filter_map(|line| serde_json::from_str::<Value>(line).ok());
-        messages.filter(|message| message["method"] == method).collect()
-    };
-    let open = || agent.send("initialize", &json!({}), &[]).header("mcp-session-id").to_owned();
-    let (own, other) = (open(), open());
-    let cancel = |session: &str| {
-        let headers = [("authorization", &*format!("Bearer {}", agent.key)), ("mcp-session-id", session)];
-        let message = json!({ "jsonrpc": "2.0", "method": "notifications/cancelled", "params": { "requestId": 7 } });
-        assert_eq!(http::send("POST", &agent.url, &headers, message.to_string()).status, 202);
-    };
-    let call = std::thread::scope(|threads| {
-        threads.spawn(|| agent.send("tools/call", &json!({ "name": "slow", "task": {} }), &[("mcp-session-id", &own)]));
-        let call = until("the call", || seen("tools/call").pop());
-        [&other, &own].into_iter().for_each(|session| cancel(session));
-        call
-    });
-    let cancelled = until("both", || Some(seen("notifications/cancelled")).filter(|seen| seen.len() == 2));
-    assert_eq!([0, 1].map(|index| cancelled[index]["params"]["requestId"] == call["id"]), [false, true]);
-    assert_eq!(call["params"], tool("slow"));
-
-    assert!(agent.fails("tools/list", &Value::Null, -32603).to_string().contains("upstream_timeout"));
-    assert_eq!(seen("tools/list")[0].get("params"), None);
-    assert!(agent.fails("tools/call", &tool("die"), -32603).to_string().contains("ended before it answered"));
-}
-
-#[test]
-fn a_command_that_cannot_work_is_named_at_the_start() {
-    let cases = [
-        ("command = []", "give the program"),
-        ("command = ['no-such-program --flag']", "each argument as a string of its own"),
-        ("command = ['sh']\nupstream = 'http://127.0.0.1:1/'", "either"),
-        ("command = ['sh']\nenv = ['A=b']", "only the names"),
-        ("command = ['sh']\nworkspace = '*'", "cannot tell workspaces apart"),
-    ];
-    for (keys, words) in cases {
-        let said = Process::new(&format!("[[mcp.endpoints]]\n{keys}"), &[]).try_start().unwrap_err();
-        assert!(said.contains(words), "{said}");
-    }
-}
-
-#[test]
-fn while_the_upstream_is_down_its_methods_say_so_and_events_go_on() {
-    let (rig, upstream) = start("");
-    let agent = rig.agent();
-    upstream.on("/up", |_| status(401));
-    assert!(agent.fails("tools/call", &tool("any"), -32603)["message"].as_str().unwrap().contains("upstream_key_env"));
-    upstream.close();
-    for agent in [agent.clone(), agent.on(LEGACY)] {
-        assert_eq!(agent.fails("tools/call", &tool("any"), -32603)["data"]["reason"], "upstream_unavailable");
-        agent.subscribe(&rig.notes("/a"));
-        agent.tool("events_recent", json!({}));
-    }
-    assert!(
-        agent.call("server/discover", &json!({}))["capabilities"]["events"].is_object()
-            && agent.on(LEGACY).call("initialize", &json!({}))["capabilities"]["events"].is_object()
-    );
-    rig.note("e1");
-    rig.hook.wait("/a", 1);
 }
