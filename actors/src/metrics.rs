@@ -33,6 +33,7 @@ pub struct Metrics {
     pub backlog_age: Gauge,
     pub restarts: Counter,
     pub history_dropped: Counter,
+    pub listener_give_ups: Counter,
 }
 
 impl Metrics {
@@ -55,6 +56,7 @@ impl Metrics {
             backlog_age: Gauge::default(),
             restarts: Counter::default(),
             history_dropped: Counter::default(),
+            listener_give_ups: Counter::default(),
         };
         metrics.backlog_exact.set(1);
         metrics.deliveries_exact.set(1);
@@ -71,7 +73,7 @@ impl Metrics {
             metrics.delivery_seconds.clone(),
         );
         registry.register("subscriptions", "Subscription actors on this router", metrics.subscriptions.clone());
-        registry.register("streams", "Open push streams", metrics.streams.clone());
+        registry.register("streams", "Open push streams and held listeners", metrics.streams.clone());
         registry.register("backlog", "Deliveries in flight, waiting or to be retried", metrics.backlog.clone());
         registry.register(
             "backlog_exact",
@@ -84,6 +86,11 @@ impl Metrics {
             "history_dropped",
             "Attempts left out of the history because it could not be written",
             metrics.history_dropped.clone(),
+        );
+        registry.register(
+            "listener_give_ups",
+            "Events that the clients of listeners gave up",
+            metrics.listener_give_ups.clone(),
         );
         metrics
     }

@@ -1,4 +1,4 @@
-//! Reads the log by selector. Webhooks that are behind, poll, push and tools all catch up through this.
+//! Reads the log by selector. Webhooks that are behind, poll, push, listeners and tools all catch up through this.
 
 use std::ops::RangeInclusive;
 use std::sync::Arc;
@@ -15,7 +15,7 @@ use crate::store::{Bounds, EventLog, Order, StoreError, StoreResult};
 
 /// The most events that one page reads, and about how many bytes of them.
 const PAGE_READS: usize = 2_000;
-const PAGE_BYTES: usize = 4 * 1024 * 1024;
+pub(crate) const PAGE_BYTES: usize = 4 * 1024 * 1024;
 /// The pages that one count or search may read: 50,000 small events.
 pub const SEARCHED_PAGES: usize = 25;
 /// How many events that share the key of an id are looked at.
@@ -49,19 +49,20 @@ pub struct Page {
 }
 
 impl Page {
-    /// Drops what lies before `through`, and moves that up to the last event for which there is room.
-    fn keep_newest(&mut self, limit: usize) {
-        self.events.sort_by_key(|event| std::cmp::Reverse(event.position));
+    /// Drops what lies beyond `through`, and draws that in to the last event for which there is room.
+    fn keep_first(&mut self, order: Order, limit: usize) {
+        let rank = |position: Position| if order == Order::OldestFirst { position } else { Position::MAX - position };
+        self.events.sort_by_key(|event| rank(event.position));
         let mut bytes = 0;
         for (count, event) in (1..).zip(&self.events) {
             bytes += event.data.len();
             if count >= limit || bytes >= PAGE_BYTES {
-                self.through = self.through.max(event.position);
+                self.through = std::cmp::min_by_key(self.through, event.position, |position| rank(*position));
                 break;
             }
         }
-        self.events.retain(|event| event.position >= self.through);
-        self.damaged.retain(|position| *position >= self.through);
+        self.events.retain(|event| rank(event.position) <= rank(self.through));
+        self.damaged.retain(|position| rank(*position) <= rank(self.through));
     }
 }
 
@@ -185,9 +186,29 @@ impl Reader {
                 if pages == 0 {
                     found.through = page.through;
                 }
-                found.keep_newest(limit);
+                found.keep_first(Order::NewestFirst, limit);
                 tokio::task::yield_now().await;
             }
+        }
+        Ok(found)
+    }
+
+    /// Up to `limit` of the first events in `range` that match any selector, within the bytes of one page.
+    /// It reads one page for each selector.
+    pub async fn earliest(
+        &self,
+        selectors: &[Selector],
+        range: RangeInclusive<Position>,
+        limit: usize,
+    ) -> StoreResult<Page> {
+        let mut found = Page { events: Vec::new(), damaged: Vec::new(), through: *range.end() };
+        for selector in selectors {
+            let rest = *range.start()..=found.through;
+            let page = self.page(selector, rest, Order::OldestFirst, limit, PAGE_BYTES).await?;
+            found.events.extend(page.events);
+            found.damaged.extend(page.damaged);
+            found.through = page.through;
+            found.keep_first(Order::OldestFirst, limit);
         }
         Ok(found)
     }

@@ -11,6 +11,7 @@ pub mod history;
 pub mod json;
 pub mod key;
 pub mod limits;
+pub mod listener;
 pub mod login;
 pub mod progress;
 pub mod refusal;

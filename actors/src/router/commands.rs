@@ -10,6 +10,7 @@ use tokio::sync::oneshot;
 use super::drops::Unsettled;
 use super::endings::{Ended, Endings};
 use super::judge::Occasion;
+use super::listeners::Holds;
 use super::notices::{Notice, Notices};
 use super::open_streams::OpenStreams;
 use super::owner::{Held, Owner};
@@ -56,6 +57,18 @@ pub enum Command {
     Held,
     /// To every router: those end now.
     EndHeld,
+    /// To every router: this client's request `number` wants the listener. The reply counts other clients that hold it.
+    Claim {
+        listener: String,
+        client: String,
+        number: u64,
+    },
+    /// To every router: the listener has ended, or has events to take again.
+    Nudge {
+        listener: String,
+    },
+    /// To every router: which of these listeners a client holds there.
+    HeldListeners(Vec<String>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -70,6 +83,7 @@ pub enum Reply {
     Ended(Vec<Ended>),
     Notices(Vec<Notice>),
     Held(Held),
+    Listeners(Vec<String>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -97,6 +111,7 @@ pub struct Commands {
     pub(super) owner: Arc<Owner>,
     pub(super) recorder: Arc<Recorder>,
     pub(super) open_streams: Arc<OpenStreams>,
+    pub(super) holds: Arc<Holds>,
     pub(super) endings: Arc<Endings>,
     pub(super) notices: Arc<Notices>,
 }
@@ -137,6 +152,14 @@ impl Commands {
             Command::Streams { ref login } => Reply::Count(self.open_streams.count(login)),
             Command::Held => Reply::Held(self.owner.held().await?),
             Command::EndHeld => Reply::Held(self.owner.end_held().await?),
+            Command::Claim { ref listener, ref client, number } => {
+                Reply::Count(self.holds.claim(listener, client, number))
+            }
+            Command::Nudge { ref listener } => {
+                self.holds.nudge(listener);
+                Reply::Nothing
+            }
+            Command::HeldListeners(ref listeners) => Reply::Listeners(self.holds.held(listeners)),
             Command::Notices => Reply::Notices(self.notices.list()),
             Command::Ended { id, ref workspace, limit } => {
                 Reply::Ended(self.endings.list(id, workspace.as_deref(), limit))

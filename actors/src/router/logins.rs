@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::background::{Retrier, change_all, detached};
 use super::commands::{Command, Commands};
+use super::listeners::Listeners;
 use crate::model::login::Login;
 use crate::model::subscription::tag;
 use crate::shared::Shared;
@@ -12,11 +13,12 @@ use crate::store::StoreResult;
 pub struct Logins {
     pub(super) shared: Arc<Shared>,
     pub(super) commands: Arc<Commands>,
+    pub(super) listeners: Arc<Listeners>,
     pub(super) retrier: Retrier,
 }
 
 impl Logins {
-    /// Changes, makes or removes a login, and returns once its subscriptions and streams, and those of its grants, obey.
+    /// Changes, makes or removes a login, and returns once its subscriptions, streams and listeners, and those of its grants, obey.
     pub async fn change(
         self: &Arc<Self>,
         id: &str,
@@ -44,6 +46,9 @@ impl Logins {
             self.commands.ask_all(Command::Recheck { login: id.into() }).await?;
             let subscriptions = state.subscriptions(&[tag::login(id)], None, usize::MAX).await?;
             change_all(subscriptions.into_iter().map(|record| self.commands.refresh(record.id, None))).await?;
+            if directory.login(id).await?.is_none() {
+                self.listeners.remove_all_of(id).await?;
+            }
         }
         if !grants.is_empty() && directory.get::<Login>(id).await?.is_none() {
             for grant in grants {

@@ -1,4 +1,5 @@
-//! The router's recurring work: admission's timer, checkpoints, history, retention, and subscriptions that are over.
+//! The router's recurring work: admission's timer, checkpoints, history, retention, and subscriptions and
+//! listeners that are over.
 
 use std::sync::Arc;
 use std::time::{Duration, Instant};
@@ -10,6 +11,7 @@ use tokio::time::MissedTickBehavior;
 
 use super::background::CHANGES_AT_ONCE;
 use super::judge::Occasion;
+use super::listeners::Listeners;
 use super::owner::Owner;
 use super::recorder::Recorder;
 use super::retention::Retention;
@@ -30,6 +32,7 @@ pub struct Maintenance {
     pub registry: Addr<Registry>,
     pub owner: Arc<Owner>,
     pub recorder: Arc<Recorder>,
+    pub listeners: Arc<Listeners>,
 }
 
 impl Maintenance {
@@ -55,6 +58,7 @@ impl Maintenance {
             every(Duration::from_millis(900), "writing the history", async || self.recorder.write_history().await),
             every(Duration::from_secs(1), "retention", async || retention.trim(&self.shared).await),
             every(Duration::from_secs(1), "measuring the backlog", async || self.recorder.measure_backlog().await),
+            every(self.listeners.sweep_period(), "ending unused listeners", async || self.listeners.sweep().await),
             every(Duration::from_secs(1), "watching the clock", watch_clock),
         );
     }

@@ -6,6 +6,7 @@ mod commands;
 mod drops;
 mod endings;
 mod judge;
+pub mod listeners;
 mod locks;
 mod logins;
 mod maintenance;
@@ -30,6 +31,7 @@ pub use self::commands::{Command, Commands, Inspection, Peers, Reply};
 use self::drops::Drops;
 pub use self::endings::Ended;
 use self::endings::Endings;
+use self::listeners::{Holds, Listeners};
 pub use self::logins::Logins;
 use self::maintenance::Maintenance;
 pub use self::notices::{Notice, Notices, Topic};
@@ -73,6 +75,8 @@ pub struct Router {
     pub logins: Arc<Logins>,
     /// Opens push streams.
     pub streams: Arc<Streams>,
+    /// Keeps places in the log for clients that take their events.
+    pub listeners: Arc<Listeners>,
     /// Reaches actors and other routers.
     pub commands: Arc<Commands>,
     /// Runs the subscriptions of this router's partitions.
@@ -119,6 +123,7 @@ impl Router {
         let notices = Arc::<Notices>::default();
         let endings = Arc::<Endings>::default();
         let open_streams = Arc::<OpenStreams>::default();
+        let holds = Arc::<Holds>::default();
         let retrier = Retrier::new();
         let recorder = Arc::new(Recorder::new(shared.clone(), registry.clone(), actors.clone()));
         let owner = Arc::new(Owner {
@@ -141,6 +146,7 @@ impl Router {
             open_streams: open_streams.clone(),
             endings: endings.clone(),
             notices: notices.clone(),
+            holds: holds.clone(),
             actors,
             peers,
         });
@@ -151,7 +157,6 @@ impl Router {
             subscribing: Default::default(),
             endings,
         });
-        let logins = Arc::new(Logins { shared: shared.clone(), commands: commands.clone(), retrier });
         let streams = Arc::new(Streams {
             shared: shared.clone(),
             registry: registry.clone(),
@@ -160,10 +165,22 @@ impl Router {
             open: open_streams,
             closing: CancellationToken::new(),
         });
-        let maintenance =
-            Maintenance { shared: shared.clone(), owner: owner.clone(), recorder: recorder.clone(), registry };
+        let listeners = Arc::new(Listeners { streams: streams.clone(), holds, started: std::time::Instant::now() });
+        let logins = Arc::new(Logins {
+            shared: shared.clone(),
+            commands: commands.clone(),
+            listeners: listeners.clone(),
+            retrier,
+        });
+        let maintenance = Maintenance {
+            shared: shared.clone(),
+            owner: owner.clone(),
+            recorder: recorder.clone(),
+            listeners: listeners.clone(),
+            registry,
+        };
         arbiters[0].spawn_fn(move || drop(actix_rt::spawn(supervisor.task("maintenance", maintenance.run(overs)))));
-        Ok(Self { subscriptions, logins, streams, commands, owner, recorder, notices, shared, catalogs })
+        Ok(Self { subscriptions, logins, streams, listeners, commands, owner, recorder, notices, shared, catalogs })
     }
 
     /// Stores events durably. Routing follows the log, so it does not depend on the caller staying.

@@ -26,6 +26,14 @@ pub struct StreamInfo {
     pub(super) changes: watch::Sender<()>,
 }
 
+impl StreamInfo {
+    pub(super) fn recheck(&self) {
+        self.must_recheck.store(true, SeqCst);
+        self.changes.send_replace(());
+        self.wake.notify_one();
+    }
+}
+
 #[derive(Default)]
 pub struct OpenStreams {
     opened: AtomicU64,
@@ -86,10 +94,6 @@ impl OpenStreams {
         let by_login = self.by_login.lock();
         let chosen: Vec<_> =
             login.map_or_else(|| by_login.values().collect(), |login| by_login.get(login).into_iter().collect());
-        for info in chosen.into_iter().flat_map(BTreeMap::values) {
-            info.must_recheck.store(true, SeqCst);
-            info.changes.send_replace(());
-            info.wake.notify_one();
-        }
+        chosen.into_iter().flat_map(BTreeMap::values).for_each(|info| info.recheck());
     }
 }

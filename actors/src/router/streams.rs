@@ -32,7 +32,7 @@ const BATCH_BYTES: usize = 64 * 1024;
 /// One of a login's places for open streams. Dropping it frees the place.
 pub struct StreamSlot {
     streams: Arc<Streams>,
-    info: Arc<StreamInfo>,
+    pub(super) info: Arc<StreamInfo>,
 }
 
 impl StreamSlot {
@@ -117,6 +117,13 @@ impl Streams {
     /// Up to `limit` of this router's open streams, oldest first.
     pub fn list(&self, workspace: Option<&str>, limit: usize) -> Vec<Arc<StreamInfo>> {
         self.open.list(workspace, limit)
+    }
+
+    /// Has the registry wake a stream for each event that matches, until the result is dropped.
+    pub(super) async fn watch(&self, selector: &Selector, info: &StreamInfo) -> Result<Watching, StoreError> {
+        let (reply, watching) = oneshot::channel();
+        self.registry.do_send(Watch { selector: selector.clone(), wake: info.wake.clone(), reply });
+        watching.await.map_err(StoreError::failed)
     }
 
     pub async fn start(
@@ -244,9 +251,7 @@ impl Stream {
             &info.arguments,
             self.selector.kind.schema_version,
         )?;
-        let (reply, watching) = oneshot::channel();
-        streams.registry.do_send(Watch { selector: self.selector.clone(), wake: info.wake.clone(), reply });
-        self.watching = Some(watching.await.map_err(StoreError::failed)?);
+        self.watching = Some(streams.watch(&self.selector, info).await?);
         Ok(())
     }
 }

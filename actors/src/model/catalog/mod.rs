@@ -19,8 +19,9 @@ use crate::model::shape::Shape;
 
 pub const RECENT_TOOL: &str = "events_recent";
 pub const GET_TOOL: &str = "events_get";
+pub const TYPES_TOOL: &str = "events_types";
 /// The tools of every router, whose names no fetch tool can have.
-pub const OWN_TOOLS: [&str; 2] = [RECENT_TOOL, GET_TOOL];
+pub const OWN_TOOLS: [&str; 3] = [RECENT_TOOL, GET_TOOL, TYPES_TOOL];
 
 /// An event type as the configuration gives it.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
