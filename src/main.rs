@@ -10,6 +10,7 @@ mod dashboard;
 mod files;
 mod keys;
 mod mcp;
+mod own;
 mod secrets;
 mod server;
 mod sources;

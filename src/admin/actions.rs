@@ -103,7 +103,7 @@ pub async fn send_again(app: &App, operator: &Operator, id: &str, what: Redelive
     order(app, &record, Command::Redeliver(record.id, positions)).await
 }
 
-fn moment(text: &str) -> Result<Moment, Problem> {
+pub fn moment(text: &str) -> Result<Moment, Problem> {
     let ago = humantime::parse_duration(text).ok().map(|ago| Moment::now() - ago);
     let time =
         ago.or_else(|| crate::sources::timestamp(text).ok().map(|time| Moment(time.as_millisecond().max(0) as u64)));

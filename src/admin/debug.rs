@@ -16,6 +16,7 @@ use serde::Serialize;
 use serde_json::{Value, json};
 use utoipa::ToSchema;
 
+use super::listeners::{self, ListenerFilter, ListenerView};
 use super::subscriptions::{self, SubscriptionFilter, SubscriptionView};
 use super::{Operator, Page, Paging};
 use crate::context::App;
@@ -70,9 +71,11 @@ pub struct RetryView {
 pub struct Actors {
     #[schema(value_type = Object)]
     registry: Value,
-    /// The open push streams of the router that answers, up to `limit`.
+    /// The open push streams and holds of the router that answers, up to `limit`.
     #[schema(value_type = Vec<Object>)]
     streams: Vec<Value>,
+    /// The first `limit`; `/api/listeners` has the rest.
+    listeners: Vec<ListenerView>,
     data: Vec<ActorView>,
     next_cursor: Option<String>,
 }
@@ -162,7 +165,7 @@ async fn registry(app: &App) -> Result<Value, Problem> {
     }))
 }
 
-/// The registry's state, the open streams, and a page of actors
+/// The registry's state, the open streams, listeners, and a page of actors
 #[utoipa::path(tag = "debug", params(SubscriptionFilter, Paging), responses((status = 200, body = Actors)))]
 #[get("/debug/actors")]
 pub async fn list_actors(
@@ -178,7 +181,11 @@ pub async fn list_actors(
         json!({ "login": info.login, "workspace": info.workspace, "name": info.name, "arguments": arguments, "opened_at": info.opened_at.to_string(), "position": info.position.load(Relaxed) })
     });
     let registry = if operator.require_admin().is_ok() { registry(&app).await? } else { json!({}) };
+    let (workspace, login, name) = (filter.workspace.clone(), filter.login.clone(), filter.name.clone());
+    let first_page = Paging { limit: paging.limit, cursor: None };
+    let listeners = listeners::list(&app, &operator, &ListenerFilter { workspace, login, name }, &first_page).await?;
     Ok(Json(Actors {
+        listeners: listeners.data,
         registry,
         streams: streams.collect(),
         data: views(&app, &data, RETRIES_SHOWN.1).await?.into_iter().flatten().collect(),

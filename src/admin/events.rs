@@ -17,6 +17,7 @@ use serde_json::value::RawValue;
 use utoipa::{IntoParams, ToSchema};
 
 use super::explain::{Explanation, explain};
+use super::handovers::{self, Handover};
 use super::keys::InWorkspace;
 use super::{Operator, Page, Paging};
 use crate::config::{ANY_WORKSPACE, check_tenant};
@@ -42,7 +43,7 @@ pub struct EventFilter {
 #[derive(Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct About {
-    /// A subscription's id, to have explained why it did or did not get the event.
+    /// A subscription's id, or a listener's id or name, to have explained why it did or did not get the event.
     pub subscription: Option<String>,
 }
 
@@ -94,6 +95,10 @@ pub struct Trace {
     /// False if `deliveries` may lack some, and `delivery_count` is then a lower bound.
     #[serde(rename = "deliveries_complete")]
     pub is_complete: bool,
+    /// At most 1,000, those in trouble first.
+    pub listeners: Vec<Handover>,
+    /// False if `listeners` may lack some.
+    pub listeners_complete: bool,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub explanation: Option<Explanation>,
 }
@@ -213,16 +218,18 @@ pub async fn candidates(
     Ok(events)
 }
 
+pub fn missing(app: &App, id: &str) -> Problem {
+    let retention = humantime::format_duration(app.config.storage.retention);
+    Problem::not_found(format!(
+        "There is no event {}. It may be older than {retention}, or have been refused at ingest; recent refusals are listed with their reasons.",
+        excerpt(id)
+    ))
+}
+
 pub async fn find(app: &App, operator: &Operator, id: &str, filter: &EventFilter) -> Result<Arc<Event>, Problem> {
     match &candidates(app, operator, id, filter).await?[..] {
         [event] => Ok(event.clone()),
-        [] => {
-            let retention = humantime::format_duration(app.config.storage.retention);
-            Err(Problem::not_found(format!(
-                "There is no event {}. It may be older than {retention}, or have been refused at ingest; recent refusals are listed with their reasons.",
-                excerpt(id)
-            )))
-        }
+        [] => Err(missing(app, id)),
         several => {
             let places: Vec<_> = several
                 .iter()
@@ -269,6 +276,7 @@ pub async fn trace(
         Some(id) => Some(explain(app, operator, event, id, &history).await?),
         None => None,
     };
+    let (listeners, listeners_complete) = handovers::all(app, event, DELIVERIES).await?;
     let data = RawValue::from_string(event.data.clone()).map_err(rookery_actors::store::StoreError::failed)?;
     Ok(Trace {
         event: event.into(),
@@ -276,6 +284,8 @@ pub async fn trace(
         deliveries,
         delivery_count: history.len(),
         is_complete: history.len() < DELIVERIES,
+        listeners,
+        listeners_complete,
         explanation,
     })
 }

@@ -1,4 +1,4 @@
-//! Answers "why did this subscription not get this event?".
+//! Answers "why did this subscription or listener not get this event?".
 
 use std::collections::BTreeMap;
 
@@ -6,6 +6,7 @@ use rookery_actors::model::event::Event;
 use rookery_actors::model::history::Entry;
 use rookery_actors::model::json::{excerpt, shorten};
 use rookery_actors::model::limits::BODY_BYTES;
+use rookery_actors::model::listener::Listener;
 use rookery_actors::model::selector::{Miss, Selector};
 use rookery_actors::model::subscription::{Status, SubscriptionId};
 use rookery_actors::router::Ended;
@@ -13,7 +14,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::events::{Delivery, delivery};
-use super::{Operator, recent, subscriptions};
+use super::{Operator, handovers, listeners, recent, subscriptions};
 use crate::context::App;
 use crate::web::problem::Problem;
 
@@ -26,6 +27,8 @@ pub struct Explanation {
     pub detail: String,
 }
 
+const DAMAGED: &str = "The event was not sent, because its stored copy is damaged. The router's log names the file.";
+
 type Answer = (&'static str, String);
 
 pub async fn explain(
@@ -35,7 +38,15 @@ pub async fn explain(
     text: &str,
     history: &BTreeMap<SubscriptionId, Vec<Entry>>,
 ) -> Result<Explanation, Problem> {
-    let id: SubscriptionId = text.parse().map_err(|_| subscriptions::missing(text))?;
+    let Ok(id) = text.parse::<SubscriptionId>() else {
+        let is_mistyped = |problem: &Problem| problem.status == 404 && text.starts_with("sub_");
+        let listener = match listeners::find(app, operator, text).await {
+            Err(problem) if is_mistyped(&problem) => return Err(subscriptions::missing(text)),
+            found => found?,
+        };
+        let (reason, detail) = at_listener(app, &listener, event).await?;
+        return Ok(Explanation { subscription: listener.id, reason: reason.into(), detail });
+    };
     let say = |(reason, detail): (&str, String)| {
         Ok(Explanation { subscription: id.to_string(), reason: reason.into(), detail })
     };
@@ -89,6 +100,37 @@ pub async fn explain(
             format!("It was made at {}, after the event was accepted at {}.", record.created_at, event.accepted_at),
         ),
     })
+}
+
+async fn at_listener(app: &App, listener: &Listener, event: &Event) -> Result<Answer, Problem> {
+    let handover = handovers::at(app, listener, event, &handovers::set_aside(app, event).await?);
+    let suspension = listeners::selectors(app, listener).await?.err();
+    let interest = listener.interests.iter().find(|interest| interest.name == event.name);
+    let Some(handover) = handover else {
+        let names: Vec<_> = listener.interests.iter().map(|interest| interest.name.as_str()).collect();
+        let (name, arguments) =
+            interest.map_or((names.join(", "), String::new()), |own| (own.name.clone(), own.arguments.to_string()));
+        return Ok(match (mismatch(app, event, &listener.workspace, &name, &arguments), suspension) {
+            (Some(answer), _) => answer,
+            (None, Some(refusal)) if event.position > listener.start => {
+                ("suspended", format!("It is suspended, and keeps its place. {refusal}"))
+            }
+            (None, _) => ("subscribed_later", "It was made, or given its present filters, after the event.".into()),
+        });
+    };
+    let cause = handover.detail.unwrap_or_default();
+    let detail = match (handover.status, suspension) {
+        ("delivered", _) => "It matched, and its client has handed the event over.".into(),
+        ("given_up", _) => format!("It matched, but its client gave the event up: {cause}. It can be redelivered."),
+        ("damaged", _) => DAMAGED.into(),
+        (_, Some(refusal)) => return Ok(("suspended", format!("It matched, but is suspended. {refusal}"))),
+        _ if app.router.listeners.held(vec![listener.id.clone()]).await?.is_empty() => {
+            "It matched, and the event waits for its client, which is not connected.".into()
+        }
+        ("retrying", _) => format!("It matched, and the event will be tried again: {cause}."),
+        _ => "It matched, and its client is busy with this event or earlier ones, or waits between two wakes.".into(),
+    };
+    Ok((handover.status, detail))
 }
 
 /// Why a subscription with these terms is not for the event at all.
@@ -146,9 +188,7 @@ fn outcome(delivery: &Delivery, event: &Event) -> Answer {
             format!("It matched, but the event was given up after {count} attempts. The last failed because {cause}.")
         }
         "declined" => format!("It matched, but its callback declined the event: {cause}."),
-        "damaged" => {
-            "The event was not sent, because its stored copy is damaged. The router's log names the file.".into()
-        }
+        "damaged" => DAMAGED.into(),
         "dropped" => "It matched, but it ended or was suspended before the event was delivered.".into(),
         "settled" => "It matched, and the event was acknowledged or given up; the history no longer says which.".into(),
         _ => "It matched, but its callback was down for longer than the event could wait.".into(),

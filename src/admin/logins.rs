@@ -220,7 +220,7 @@ pub async fn revoke(app: &App, operator: &Operator, id: &str) -> Result<(), Prob
     found.map(drop)
 }
 
-async fn end(app: &App, id: &str) -> Result<(), Problem> {
+pub async fn end(app: &App, id: &str) -> Result<(), Problem> {
     // An external issuer's tokens would bring a removed login back, so that one stays, marked.
     let revoke = |login: Login| Login {
         revoked_at: login.revoked_at.filter(|_| login.is_revoked()).or(Some(Moment::now().max(login.issued_at))),

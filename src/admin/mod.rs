@@ -4,7 +4,9 @@ pub mod actions;
 pub mod debug;
 pub mod events;
 mod explain;
+mod handovers;
 pub mod keys;
+pub mod listeners;
 pub mod logins;
 pub mod recent;
 pub mod subscriptions;
@@ -74,6 +76,10 @@ handlers![
     actions::retry_now,
     actions::redeliver,
     actions::send_test,
+    listeners::list_listeners,
+    listeners::show_listener,
+    listeners::redeliver_to_listener,
+    listeners::delete_listener,
     events::list_events,
     events::emit_events,
     events::show_event,
@@ -198,7 +204,7 @@ pub struct Page<T> {
     pub next_cursor: Option<String>,
 }
 
-fn check_name(name: &str) -> Result<(), Problem> {
+pub fn check_name(name: &str) -> Result<(), Problem> {
     if name.trim().is_empty() || name.len() > 200 {
         Err(Problem::unprocessable("`name` must be 1 to 200 bytes."))
     } else {

@@ -11,7 +11,7 @@ use super::load::{Mistakes, read, tables};
 use super::{ANY_WORKSPACE, DEFAULT_WORKSPACE, check_tenant};
 
 /// The first steps of the paths that Rookery's other routes have.
-const RESERVED: [&str; 11] = [
+const RESERVED: [&str; 12] = [
     "api",
     "assets",
     "dashboard",
@@ -22,6 +22,7 @@ const RESERVED: [&str; 11] = [
     "oauth",
     "openapi.json",
     "readyz",
+    "self",
     ".well-known",
 ];
 

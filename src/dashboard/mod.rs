@@ -3,6 +3,7 @@
 mod access;
 mod charts;
 mod events;
+mod listeners;
 mod logos;
 mod overview;
 mod session;
@@ -24,9 +25,10 @@ use crate::web::problem::Problem;
 
 const HOME: &str = "/dashboard";
 const ROWS: usize = 50;
-const SECTIONS: [(&str, &str); 7] = [
+const SECTIONS: [(&str, &str); 8] = [
     ("", "Overview"),
     ("webhooks", "Webhooks"),
+    ("listeners", "Listeners"),
     ("events", "Events"),
     ("refusals", "Refusals"),
     ("catalog", "Catalog"),
@@ -110,6 +112,9 @@ async fn serve(app: &App, request: &HttpRequest, payload: Payload) -> Outcome {
         (false, ["webhooks", id]) => webhooks::show(visit, id).await,
         (false, ["webhooks", id, "logo"]) => logos::logo(visit, id).await,
         (true, ["webhooks", id, action]) => webhooks::act(visit, id, action).await,
+        (false, ["listeners"]) => listeners::list(visit).await,
+        (false, ["listeners", id]) => listeners::show(visit, id).await,
+        (true, ["listeners", id, action]) => listeners::act(visit, id, action).await,
         (false, ["events"]) => events::list(visit).await,
         (false, ["events", id]) => events::show(visit, id).await,
         (_, ["logins"]) => access::logins(visit, is_post).await,
@@ -190,7 +195,7 @@ impl Visit<'_> {
 
     fn tone(&self, status: &str) -> &'static str {
         match status {
-            "active" | "delivered" | "accepted" => "good",
+            "active" | "listening" | "delivered" | "accepted" => "good",
             "failing" | "retrying" | "suspended" | "held" | "declined" | "too_large" => "warn",
             "down" | "given_up" | "expired" | "stale" | "damaged" => "bad",
             _ => "soft",

@@ -4,7 +4,6 @@ use std::convert::Infallible;
 use std::time::Duration;
 
 use actix_web::HttpResponse;
-use actix_web::http::header;
 use actix_web::web::{Bytes, Data};
 use futures_util::stream::{self, Stream, StreamExt};
 use rookery_actors::model::dialect::Dialect;
@@ -22,22 +21,13 @@ use super::rpc::Call;
 use super::upstream::Link;
 use crate::context::App;
 use crate::web::answers::Room;
-use crate::web::frames::{frame, one_line};
+use crate::web::frames::{frame, head, one_line};
 use crate::web::stall::CutOff;
 
 /// The Events specification recommends this; proxies close idle connections from a minute on.
 pub const HEARTBEAT: Duration = Duration::from_secs(30);
 const HEARTBEATS: (Duration, Duration) = (Duration::from_secs(1), Duration::from_secs(55));
 const SUBSCRIPTION_KEY: &str = "io.modelcontextprotocol/subscriptionId";
-
-pub fn head() -> actix_web::HttpResponseBuilder {
-    let mut response = HttpResponse::Ok();
-    response
-        .content_type("text/event-stream")
-        .insert_header((header::CACHE_CONTROL, "no-cache, no-transform"))
-        .insert_header(("x-accel-buffering", "no"));
-    response
-}
 
 pub fn response(frames: impl Stream<Item = String> + 'static) -> HttpResponse {
     head().streaming(frames.map(|frame| Ok::<_, Infallible>(Bytes::from(frame))))

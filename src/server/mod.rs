@@ -25,14 +25,14 @@ use url::Url;
 use self::listener::REFUSED_CONNECTIONS;
 use self::reload::Reloader;
 use self::routes::Interfaces;
-use crate::config::{Config, Origin, origin_of};
+use crate::config::{Config, Endpoint, Origin, origin_of};
 use crate::context::App;
 use crate::mcp::{Program, Site};
 use crate::store::postgres::Node;
 use crate::store::{Salvage, Store};
 use crate::web::answers::Answers;
 use crate::web::body::Bodies;
-use crate::{admin, auth, dashboard, secrets, sources};
+use crate::{admin, auth, dashboard, own, secrets, sources};
 
 /// Descriptors kept for the stores, DNS and the like.
 const SPARE_DESCRIPTORS: usize = 256;
@@ -60,8 +60,13 @@ pub async fn start(mut config: Config, origin: Origin, admin_key: Option<String>
 
     let mut metrics = Registry::with_prefix("rookery");
     let sources = Data::new(sources::State::new(&config.sources, &mut metrics)?);
-    let sites: Vec<_> =
-        config.endpoints.iter().map(|endpoint| Site::new(endpoint).map(Arc::new)).collect::<Result<_>>()?;
+    let own_endpoint = Endpoint { path: own::MCP_PATH.into(), ..Endpoint::default() };
+    let sites: Vec<_> = config
+        .endpoints
+        .iter()
+        .chain([&own_endpoint])
+        .map(|endpoint| Site::new(endpoint).map(Arc::new))
+        .collect::<Result<_>>()?;
     let supervisor = Supervisor::default();
     let store = Store::open(&config.storage, &supervisor).await?;
     store.register(&mut metrics);

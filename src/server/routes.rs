@@ -9,7 +9,7 @@ use rookery_actors::model::json::excerpt;
 
 use crate::context::App;
 use crate::web::problem::Problem;
-use crate::{admin, auth, dashboard, mcp, sources};
+use crate::{admin, auth, dashboard, mcp, own, sources};
 
 #[derive(Clone)]
 pub struct Interfaces {
@@ -34,6 +34,7 @@ impl Interfaces {
             .app_data(QueryConfig::default().error_handler(bad_query));
         sources::routes(routes);
         mcp::routes(routes, &self.app, &self.sites);
+        own::routes(routes);
         admin::routes(routes);
         auth::routes(routes, &self.app);
         dashboard::routes(routes);

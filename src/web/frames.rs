@@ -1,5 +1,17 @@
 //! Server-sent events: written on one line each, and split so that their data can change while all else stays.
 
+use actix_web::HttpResponse;
+use actix_web::http::header;
+
+pub fn head() -> actix_web::HttpResponseBuilder {
+    let mut response = HttpResponse::Ok();
+    response
+        .content_type("text/event-stream")
+        .insert_header((header::CACHE_CONTROL, "no-cache, no-transform"))
+        .insert_header(("x-accel-buffering", "no"));
+    response
+}
+
 /// In valid JSON a line break is only ever white space, and in SSE it would end the frame's line.
 pub fn one_line(json: &str) -> std::borrow::Cow<'_, str> {
     if json.contains('\n') || json.contains('\r') { json.replace(['\n', '\r'], " ").into() } else { json.into() }

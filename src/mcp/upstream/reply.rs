@@ -195,8 +195,11 @@ impl Reply {
                 Err(self.not_mcp())
             };
         }
-        let mut response =
-            if is_stream { sse::head() } else { HttpResponse::build(status).content_type(crate::web::JSON).take() };
+        let mut response = if is_stream {
+            crate::web::frames::head()
+        } else {
+            HttpResponse::build(status).content_type(crate::web::JSON).take()
+        };
         Ok(response.streaming(self.body))
     }
 }

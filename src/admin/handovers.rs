@@ -1,0 +1,59 @@
+//! What became of an event at the listeners that it matches.
+
+use rookery_actors::model::event::Event;
+use rookery_actors::model::listener::{Listener, SetAside};
+use rookery_actors::model::selector::Selector;
+use rookery_actors::router::listeners::tag;
+use serde::Serialize;
+use utoipa::ToSchema;
+
+use crate::context::App;
+use crate::web::problem::Problem;
+
+/// How many listeners of the event's type a trace looks at.
+const SEARCHED: usize = 20_000;
+
+#[derive(Serialize, ToSchema)]
+pub struct Handover {
+    pub listener: String,
+    pub name: String,
+    /// `delivered`, `pending`, `retrying`, `given_up` or `damaged`.
+    pub status: &'static str,
+    /// What the client said of a failure.
+    pub detail: Option<String>,
+}
+
+/// `None` if the event is not for this listener. `set_aside` are the records of the event's position.
+pub fn at(app: &App, listener: &Listener, event: &Event, set_aside: &[SetAside]) -> Option<Handover> {
+    let is_wanted = || {
+        let interest = listener.interests.iter().find(|interest| interest.name == event.name)?;
+        let kind = app.router.catalog().get(&interest.name).ok()?.clone();
+        Some(Selector::new(&listener.workspace, &kind, &interest.arguments).ok()?.matches(event))
+    };
+    let failure = listener.failure.as_ref().filter(|(through, _)| event.position <= *through);
+    let (status, failure) = match set_aside.iter().find(|record| record.listener == listener.id) {
+        Some(SetAside { is_queued: false, given_up, .. }) => ("given_up", given_up.as_ref()),
+        None if event.position <= listener.start || is_wanted() != Some(true) => return None,
+        _ if event.is_damaged() => ("damaged", None),
+        None if event.position <= listener.place => ("delivered", None),
+        _ => failure.map_or(("pending", None), |(_, failure)| ("retrying", Some(failure))),
+    };
+    let detail = failure.map(|failure| failure.reason.clone());
+    Some(Handover { listener: listener.id.clone(), name: listener.name.clone(), status, detail })
+}
+
+pub async fn set_aside(app: &App, event: &Event) -> Result<Vec<SetAside>, Problem> {
+    Ok(app.router.directory().all(&[tag::position(event.position)]).await?)
+}
+
+/// Up to `most`, those in trouble first, and whether that is all of them.
+pub async fn all(app: &App, event: &Event, most: usize) -> Result<(Vec<Handover>, bool), Problem> {
+    let tags = [tag::workspace(&event.workspace), tag::event_type(&event.name)];
+    let listeners = app.router.directory().list::<Listener>(&tags, "", SEARCHED).await?;
+    let set_aside = set_aside(app, event).await?;
+    let mut handovers: Vec<_> = listeners.iter().filter_map(|listener| at(app, listener, event, &set_aside)).collect();
+    let is_complete = listeners.len() < SEARCHED && handovers.len() <= most;
+    handovers.sort_by_key(|handover| handover.status == "delivered");
+    handovers.truncate(most);
+    Ok((handovers, is_complete))
+}

@@ -1,0 +1,264 @@
+//! Listeners as operators see them: listed, inspected, sent events again and deleted.
+
+use actix_web::http::StatusCode;
+use actix_web::web::{Data, Json, Path, Payload, Query};
+use actix_web::{HttpRequest, HttpResponse, delete, get, post};
+use futures_util::{StreamExt, TryStreamExt, stream};
+use rookery_actors::model::count::Count;
+use rookery_actors::model::cursor::Position;
+use rookery_actors::model::json::excerpt;
+use rookery_actors::model::listener::{Failure, Interest, Listener, SetAside};
+use rookery_actors::model::login::Login;
+use rookery_actors::model::refusal::Refusal;
+use rookery_actors::model::selector::Selector;
+use rookery_actors::router::listeners::tag;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
+
+use super::actions::{Queued, Redelivery, moment};
+use super::events::{self, EventFilter, EventView};
+use super::{Operator, Page, Paging};
+use crate::context::App;
+use crate::web::problem::Problem;
+
+/// How far a listener's events are counted: when asked alone, and in a page of listeners.
+const COUNTED: (usize, usize) = (10_000, 100);
+const GIVEN_UP_SHOWN: usize = 200;
+
+#[derive(Default, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct ListenerFilter {
+    pub workspace: Option<String>,
+    /// A login's id.
+    pub login: Option<String>,
+    /// An event type.
+    pub name: Option<String>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct ListenerView {
+    pub id: String,
+    pub name: String,
+    pub workspace: String,
+    /// Null for one that an operator's key has made.
+    pub login: Option<String>,
+    pub login_name: Option<String>,
+    /// Each has a type's `name`, and `arguments`.
+    #[schema(value_type = Vec<Object>)]
+    pub types: Vec<Interest>,
+    /// `listening`, `retrying`, `away` while no client holds it, or `suspended` while its login or the catalog
+    /// does not allow one of its types.
+    pub status: &'static str,
+    /// Why it is retrying or suspended.
+    pub detail: Option<String>,
+    /// Events that are still to be handed over.
+    pub waiting: u64,
+    /// False if `waiting` is only a lower bound.
+    pub waiting_exact: bool,
+    /// Stored events that its client has given up.
+    pub given_up: usize,
+    pub given_up_exact: bool,
+    pub created_at: String,
+    pub used_at: String,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct ListenerDetails {
+    #[serde(flatten)]
+    pub listener: ListenerView,
+    /// The first 200.
+    pub given_up_events: Vec<GivenUp>,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct GivenUp {
+    #[serde(flatten)]
+    pub event: EventView,
+    pub given_up_at: String,
+    pub reason: String,
+}
+
+/// The outer error is the store's, and the inner one says why the listener is suspended.
+pub async fn selectors(app: &App, listener: &Listener) -> Result<Result<Vec<Selector>, Refusal>, Problem> {
+    match app.router.listeners.selectors(listener).await {
+        Err(Refusal::Store(error)) => Err(error.into()),
+        selectors => Ok(selectors),
+    }
+}
+
+/// Those that are queued again count as waiting.
+fn given_up(event: &SetAside) -> Option<(Position, &Failure)> {
+    event.given_up.as_ref().filter(|_| !event.is_queued).map(|failure| (event.position, failure))
+}
+
+async fn view(app: &App, listener: Listener, is_held: bool, most: usize) -> Result<ListenerView, Problem> {
+    let directory = app.router.directory();
+    let (status, detail, selectors) = match (selectors(app, &listener).await?, &listener.failure) {
+        (Err(refusal), _) => ("suspended", Some(refusal.to_string()), None),
+        (Ok(selectors), _) if !is_held => ("away", None, Some(selectors)),
+        (Ok(selectors), Some((_, failure))) => ("retrying", Some(failure.reason.clone()), Some(selectors)),
+        (Ok(selectors), None) => ("listening", None, Some(selectors)),
+    };
+    let ahead = match selectors {
+        Some(selectors) => app.router.listeners.waiting(&listener, &selectors, most).await?,
+        None => Count::at_least(0),
+    };
+    let set_aside = directory.list::<SetAside>(&[tag::listener(&listener.id)], "", most).await?;
+    let queued = directory.list::<SetAside>(&[tag::queued(&listener.id)], "", most).await?.len();
+    let login = match &listener.login {
+        Some(id) => directory.get::<Login>(id).await?,
+        None => None,
+    };
+    Ok(ListenerView {
+        id: listener.id,
+        name: listener.name,
+        workspace: listener.workspace,
+        login: listener.login,
+        login_name: login.map(|login| login.name),
+        types: listener.interests,
+        status,
+        detail,
+        waiting: ahead.value + queued as u64,
+        waiting_exact: ahead.is_exact && queued < most,
+        given_up: set_aside.iter().filter_map(given_up).count(),
+        given_up_exact: set_aside.len() < most,
+        created_at: listener.created_at.to_string(),
+        used_at: listener.used_at.to_string(),
+    })
+}
+
+pub async fn list(
+    app: &App,
+    operator: &Operator,
+    filter: &ListenerFilter,
+    paging: &Paging,
+) -> Result<Page<ListenerView>, Problem> {
+    let mut tags = vec![tag::lasting()];
+    tags.extend(operator.narrow(filter.workspace.as_deref())?.map(tag::workspace));
+    tags.extend(filter.login.as_deref().filter(|login| !login.is_empty()).map(tag::owner));
+    tags.extend(filter.name.as_deref().filter(|name| !name.is_empty()).map(tag::event_type));
+    let after = paging.cursor.as_deref().unwrap_or_default();
+    let listeners: Vec<Listener> = app.router.directory().list(&tags, after, paging.limit() + 1).await?;
+    let Page { data, next_cursor } = paging.page(listeners, |listener| listener.id.clone(), Some);
+    if data.is_empty() {
+        return Ok(Page { data: Vec::new(), next_cursor });
+    }
+    let held = app.router.listeners.held(data.iter().map(|listener| listener.id.clone()).collect()).await?;
+    let views = stream::iter(data).map(|listener| {
+        let is_held = held.contains(&listener.id);
+        view(app, listener, is_held, COUNTED.1)
+    });
+    Ok(Page { data: views.buffered(8).try_collect().await?, next_cursor })
+}
+
+/// By its id, or by its name where no other has that.
+pub async fn find(app: &App, operator: &Operator, which: &str) -> Result<Listener, Problem> {
+    let directory = app.router.directory();
+    if let Some(listener) = directory.get::<Listener>(which).await?.filter(|found| operator.sees(&found.workspace)) {
+        return Ok(listener);
+    }
+    let tags: Vec<_> = [tag::name(which)].into_iter().chain(operator.workspace().map(tag::workspace)).collect();
+    let mut named = directory.list::<Listener>(&tags, "", 2).await?;
+    match (named.pop(), named.pop()) {
+        (Some(listener), None) => Ok(listener),
+        (None, _) => Err(Problem::not_found(format!(
+            "There is no listener {}; `rookery listeners` shows those that there are.",
+            excerpt(which)
+        ))),
+        _ => Err(Problem::new(StatusCode::CONFLICT, "Several listeners have this name; give the id.")),
+    }
+}
+
+pub async fn one(app: &App, operator: &Operator, which: &str) -> Result<ListenerDetails, Problem> {
+    let listener = find(app, operator, which).await?;
+    let is_held = !app.router.listeners.held(vec![listener.id.clone()]).await?.is_empty();
+    let set_aside = app.router.directory().list(&[tag::listener(&listener.id)], "", GIVEN_UP_SHOWN).await?;
+    let mut given_up_events = Vec::new();
+    for (position, failure) in set_aside.iter().filter_map(given_up) {
+        given_up_events.extend(app.router.reader().log.get(position).await?.map(|event| GivenUp {
+            event: event.as_ref().into(),
+            given_up_at: failure.at.to_string(),
+            reason: failure.reason.clone(),
+        }));
+    }
+    Ok(ListenerDetails { listener: view(app, listener, is_held, COUNTED.0).await?, given_up_events })
+}
+
+pub async fn send_again(app: &App, operator: &Operator, which: &str, what: Redelivery) -> Result<Queued, Problem> {
+    let listener = find(app, operator, which).await?;
+    let suspended = |refusal| Problem::new(StatusCode::CONFLICT, format!("The listener is suspended. {refusal}"));
+    let selectors = selectors(app, &listener).await?.map_err(suspended)?;
+    let positions = match (what.event_id, what.since) {
+        (Some(event_id), None) => {
+            let filter = EventFilter { workspace: Some(listener.workspace.clone()), name: None };
+            let mut events = events::candidates(app, operator, &event_id, &filter).await?;
+            if events.is_empty() {
+                return Err(events::missing(app, &event_id));
+            }
+            events.retain(|event| !event.is_damaged() && selectors.iter().any(|selector| selector.matches(event)));
+            if events.is_empty() {
+                return Err(Problem::unprocessable("The event is damaged, or is not one that this listener is for."));
+            }
+            // One that is ahead of the place is still to come.
+            events.iter().map(|event| event.position).filter(|position| *position <= listener.place).collect()
+        }
+        (None, Some(since)) => {
+            let (since, trimmed) = (moment(&since)?, app.router.reader().log.bounds().await?.trimmed);
+            let set_aside = app.router.directory().all(&[tag::listener(&listener.id)]).await?;
+            let is_chosen = |(position, failure): &(Position, &Failure)| *position > trimmed && failure.at >= since;
+            set_aside.iter().filter_map(given_up).filter(is_chosen).map(|(position, _)| position).collect::<Vec<_>>()
+        }
+        _ => return Err(Problem::unprocessable("Give either `eventId` or `since`.")),
+    };
+    app.router.listeners.redeliver(&listener.id, &positions).await?;
+    Ok(Queued { count: positions.len(), event_id: None })
+}
+
+pub async fn remove(app: &App, operator: &Operator, which: &str) -> Result<(), Problem> {
+    Ok(app.router.listeners.remove(&find(app, operator, which).await?.id).await?)
+}
+
+/// List listeners
+#[utoipa::path(tag = "listeners", params(ListenerFilter, Paging), responses((status = 200, body = Page<ListenerView>)))]
+#[get("/api/listeners")]
+pub async fn list_listeners(
+    app: Data<App>,
+    operator: Operator,
+    filter: Query<ListenerFilter>,
+    paging: Query<Paging>,
+) -> Result<Json<Page<ListenerView>>, Problem> {
+    list(&app, &operator, &filter, &paging).await.map(Json)
+}
+
+/// Show a listener, by its id or name, with the events that it has given up
+#[utoipa::path(tag = "listeners", responses((status = 200, body = ListenerDetails)))]
+#[get("/api/listeners/{id}")]
+pub async fn show_listener(
+    app: Data<App>,
+    operator: Operator,
+    id: Path<String>,
+) -> Result<Json<ListenerDetails>, Problem> {
+    one(&app, &operator, &id).await.map(Json)
+}
+
+/// Have a listener take one event again, or all that were given up since a time
+#[utoipa::path(tag = "listeners", request_body = Redelivery, responses((status = 202, body = Queued)))]
+#[post("/api/listeners/{id}/redeliver")]
+pub async fn redeliver_to_listener(
+    app: Data<App>,
+    operator: Operator,
+    id: Path<String>,
+    request: HttpRequest,
+    body: Payload,
+) -> Result<HttpResponse, Problem> {
+    let what = app.bodies.json(&request, body).await?;
+    Ok(HttpResponse::Accepted().json(send_again(&app, &operator, &id, what).await?))
+}
+
+/// Delete a listener, which ends its client
+#[utoipa::path(tag = "listeners", responses((status = 204)))]
+#[delete("/api/listeners/{id}")]
+pub async fn delete_listener(app: Data<App>, operator: Operator, id: Path<String>) -> Result<HttpResponse, Problem> {
+    remove(&app, &operator, &id).await?;
+    Ok(HttpResponse::NoContent().finish())
+}
