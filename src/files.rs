@@ -27,11 +27,25 @@ pub fn private_scratch() -> Result<tempfile::TempDir> {
 
 /// Writes a file that only its owner can read, whole or not at all.
 pub fn write_private(file: &Path, text: &str) -> Result<()> {
-    let dir = file.parent().context("a key file needs a folder")?;
-    let mut draft = tempfile::NamedTempFile::new_in(dir)?;
-    writeln!(draft, "{text}")?;
+    replace(file, &format!("{text}\n"), Permissions::from_mode(0o600))
+}
+
+/// Gives somebody's file a new text, whole or not at all. It keeps its mode, and a link to it stays a link.
+pub fn rewrite(file: &Path, text: &str) -> Result<()> {
+    match file.canonicalize() {
+        Ok(real) => replace(&real, text, real.metadata()?.permissions()),
+        Err(_) => replace(file, text, Permissions::from_mode(0o600)),
+    }
+}
+
+fn replace(file: &Path, text: &str, permissions: Permissions) -> Result<()> {
+    let (dir, failed) =
+        (file.parent().context("a file needs a folder")?, || format!("cannot write {}", file.display()));
+    let mut draft = tempfile::NamedTempFile::new_in(dir).with_context(failed)?;
+    draft.write_all(text.as_bytes())?;
+    draft.as_file().set_permissions(permissions)?;
     draft.as_file().sync_all()?;
-    draft.persist(file).with_context(|| format!("cannot write {}", file.display()))?;
+    draft.persist(file).with_context(failed)?;
     Ok(sync_folder(dir)?)
 }
 

@@ -16,6 +16,11 @@ pub fn say(text: impl std::fmt::Display) -> Result<()> {
     }
 }
 
+/// A line for the person, beside what a script reads.
+pub fn warn(text: &str) {
+    let _ = writeln!(std::io::stderr(), "{}", printable(text));
+}
+
 /// Spells out what a terminal would obey, in JSON's way, so that JSON stays the same JSON.
 pub fn printable(text: &str) -> String {
     let is_obeyed = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');

@@ -1,9 +1,11 @@
 //! Requests to a running router.
 
 use std::net::ToSocketAddrs;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail};
 use awc::http::Method;
+use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use rookery_actors::callback::{AddressGuard, Dialer, HttpClient};
 use rookery_actors::model::url::CallbackUrl;
 use serde_json::Value;
@@ -15,27 +17,24 @@ const ANSWER_BYTES: usize = 1 << 30;
 
 /// How the user has named a router, if at all.
 pub struct Target {
-    pub config: Option<std::path::PathBuf>,
+    pub config: Option<PathBuf>,
     pub url: Option<String>,
 }
 
 #[derive(Clone)]
 pub struct Client {
     pub url: CallbackUrl,
-    pub mcp_path: String,
+    /// Certificates that it trusts beside the system's.
+    pub trusted: Vec<PathBuf>,
     http: std::rc::Rc<HttpClient>,
     key: String,
 }
 
 impl Client {
-    pub fn new(url: &str, key: &str, tls: rustls::ClientConfig) -> Result<Self> {
+    pub fn new(url: &str, key: &str, trusted: Vec<PathBuf>) -> Result<Self> {
         let url = CallbackUrl::parse(url, true).map_err(|fault| anyhow!("the router's address {url:?} {fault}"))?;
-        Ok(Self {
-            http: Dialer::new(AddressGuard::open(), tls).client(&url).into(),
-            url,
-            mcp_path: "/mcp".into(),
-            key: key.into(),
-        })
+        let tls = tls::client(trusted.iter().map(AsRef::as_ref))?;
+        Ok(Self { http: Dialer::new(AddressGuard::open(), tls).client(&url).into(), url, trusted, key: key.into() })
     }
 
     pub fn with_key(&self, key: &str) -> Self {
@@ -68,12 +67,7 @@ impl Client {
         };
         let key =
             key.map_or_else(|| secrets::find_admin_key(&config.storage.dir)?.with_context(hint), |key| Ok(key.into()))?;
-        let client = Self::new(
-            &url,
-            &key,
-            tls::client(server.tls_cert.iter().chain(&config.callbacks.ca_file).map(AsRef::as_ref))?,
-        )?;
-        Ok(Self { mcp_path: config.mcp_path().into(), ..client })
+        Self::new(&url, &key, server.tls_cert.iter().chain(&config.callbacks.ca_file).cloned().collect())
     }
 
     pub fn request(&self, method: Method, target: &str) -> awc::ClientRequest {
@@ -121,11 +115,26 @@ impl Client {
     }
 }
 
-#[derive(Debug, thiserror::Error)]
+#[derive(Clone, Debug, thiserror::Error)]
 #[error("the router answered {status}: {detail}")]
 pub struct Refused {
     pub status: u16,
     pub detail: String,
     /// Which event of the request it is about.
     pub index: Option<usize>,
+}
+
+impl Refused {
+    /// `None` if the router did not answer.
+    pub fn status_of(error: &anyhow::Error) -> Option<u16> {
+        error.downcast_ref::<Self>().map(|refused| refused.status)
+    }
+}
+
+/// A path with those of the steps that are not empty, and a query of the values that are given.
+pub fn target(path: &str, steps: &[&str], query: &[(&str, &Option<String>)]) -> String {
+    let steps = steps.iter().filter(|step| !step.is_empty());
+    let steps: String = steps.map(|step| format!("/{}", utf8_percent_encode(step, NON_ALPHANUMERIC))).collect();
+    let pairs = query.iter().filter_map(|(key, value)| Some((key, value.as_ref()?)));
+    format!("{path}{steps}?{}", url::form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish())
 }

@@ -1,44 +1,63 @@
-//! `rookery listen`: an MCP client of `events/stream`, for people and for local agents.
+//! `rookery listen`: its options, and the listener that they stand for.
 
 use std::path::PathBuf;
-use std::process::Stdio;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
-use awc::http::Method;
-use futures_util::StreamExt;
+use anyhow::{Context, Result};
 use rookery_actors::model::json;
 use serde_json::{Value, json};
-use tokio::io::AsyncWriteExt;
 use tokio::signal::unix::{SignalKind, signal};
+use tokio_util::sync::CancellationToken;
 
 use super::Target;
-use super::client::{Client, Refused};
-use crate::terminal::{self, cell, json_line, say};
-use crate::web::frames::Splitter;
+use super::client::Client;
+use super::hold::Hold;
+use super::listener::Listener;
+use super::runner::{Burst, Runner, STOP_TIMEOUT};
+use super::shell::Shell;
+use crate::keys::{derived_id, new_id};
+use crate::terminal::{self, warn};
 
-const HEARTBEAT: Duration = Duration::from_secs(10);
-const FRAME_BYTES: usize = 1 << 30;
+/// Longer than events are likely to be kept.
+const LONGEST_WAIT: Duration = Duration::from_secs(365 * 86_400);
 
 #[derive(clap::Args)]
 #[command(after_help = "Examples:
   rookery listen order.placed shop=utrecht
-  rookery listen order.placed --exec './wake-agent.sh'")]
+  rookery listen order.placed,order.paid --name orders --exec './wake-agent.sh'
+  rookery listen 'github.*' --name triage --batch --exec './triage.sh'")]
 pub struct Listen {
-    /// The event type
-    name: String,
+    /// One event type, several with commas, or a pattern such as 'github.*'
+    types: String,
     /// Filters: a JSON object, or key=text and key:=json
     filters: Vec<String>,
-    /// Run this shell command for each event, with the event on standard input. Where the type has cursors,
-    /// the place is saved after exit 0; any other exit stops listening, and the next run of the same command begins with that event
+    /// Have the router keep the place under this name [default with --exec: made from the types, filters and command]
+    #[arg(long)]
+    name: Option<String>,
+    /// Run this shell command for each event, with the event on standard input. The place moves after exit 0
     #[arg(long, value_name = "CMD")]
     exec: Option<String>,
-    /// Where the place is saved [default with --exec: a file under ~/.local/state/rookery]
+    /// The pauses between the runs for an event. After the last run fails, the event is given up. `none` runs it once
+    #[arg(long, value_name = "LIST", default_value = "5s,30s,5m", value_parser = delays, requires = "exec")]
+    retry_delays: std::vec::Vec<Duration>,
+    /// End a run that takes longer, and count it as failed
+    #[arg(long, value_parser = duration, requires = "exec")]
+    timeout: Option<Duration>,
+    /// One run for all the events that have gathered, one to a line
+    #[arg(long, requires = "exec")]
+    batch: bool,
+    /// A batch runs once no event has come for this long
+    #[arg(long, default_value = "2s", value_parser = duration, requires = "batch")]
+    quiet: Duration,
+    /// Or else this long after its first event
+    #[arg(long, default_value = "1m", value_parser = duration, requires = "batch")]
+    longest: Duration,
+    /// Exit after this many events, with 1 if any was given up
+    #[arg(long)]
+    count: Option<usize>,
+    /// Take over the place that release 0.1 saved in this file. Without --name, the path names the listener
     #[arg(long, value_name = "FILE")]
     cursor_file: Option<PathBuf>,
-    /// Exit after this many events
-    #[arg(long)]
-    count: Option<u64>,
     /// [default: default]
     #[arg(long, short)]
     workspace: Option<String>,
@@ -47,175 +66,109 @@ pub struct Listen {
     key: Option<String>,
 }
 
-/// Where listening has come to.
-struct Place {
-    cursor: Option<String>,
-    file: Option<PathBuf>,
-    events: u64,
-    has_connected: bool,
+fn duration(text: &str) -> Result<Duration, String> {
+    let duration = humantime::parse_duration(text).map_err(|error| error.to_string())?;
+    if duration > LONGEST_WAIT { Err("that is over a year".into()) } else { Ok(duration) }
 }
 
-impl Place {
-    fn advance(&mut self, cursor: &Value) -> Result<()> {
-        let Some(cursor) = cursor.as_str().filter(|cursor| Some(*cursor) != self.cursor.as_deref()) else {
-            return Ok(());
-        };
-        self.cursor = Some(cursor.into());
-        self.file.as_ref().map_or(Ok(()), |file| crate::files::write_private(file, cursor))
-    }
+fn delays(text: &str) -> Result<Vec<Duration>, String> {
+    if matches!(text.trim(), "" | "none") { Ok(Vec::new()) } else { text.split(',').map(duration).collect() }
+}
+
+/// The names and patterns in a list with commas.
+pub fn type_list(text: &str) -> Vec<&str> {
+    text.split(',').map(str::trim).filter(|name| !name.is_empty()).collect()
 }
 
 impl Listen {
     pub async fn run(self, target: &Target) -> Result<()> {
         let arguments: Value = serde_json::from_str(&terminal::object(&self.filters)?)?;
-        let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
-        let client = Client::connect_with(target, self.key.as_deref())?;
-        // The admin key is no login, so it makes one for as long as this runs.
-        let made = if self.key.is_none() { Some(self.make_login(&client).await?) } else { None };
-        let agent = made.as_ref().map_or_else(|| client.clone(), |made| client.with_key(&cell(&made["key"])));
-        let outcome = tokio::select! {
-            outcome = self.follow(&agent, &arguments) => outcome,
-            _ = interrupt.recv() => Ok(()),
-            _ = terminate.recv() => Ok(()),
+        let (stop, client) = (stop_on_signal()?, Client::connect_with(target, self.key.as_deref())?);
+        let name = self.lasting_name(&arguments)?;
+        let saved = self.saved_place(&client, &arguments)?;
+        let terms = json!({
+            "types": type_list(&self.types),
+            "arguments": arguments,
+            "temporary": name.is_none(),
+            "cursor": saved.as_ref().map(|(_, cursor)| cursor),
+        });
+        let listener = Listener {
+            client,
+            name: name.clone().unwrap_or_else(|| new_id("run")),
+            workspace: self.workspace.clone(),
+            holder: new_id("run"),
+            wants_payloads: true,
         };
-        if let Some(made) = made {
-            let _ = client.text(Method::DELETE, &format!("/api/logins/{}", cell(&made["id"])), "").await;
+        let opening = Hold::open(listener.clone(), terms, Default::default(), warn);
+        let Some((hold, opened)) = stop.run_until_cancelled(opening).await.transpose()? else { return Ok(()) };
+        warn(&format!("Listening for {}.", opened.types.join(", ")));
+        if let Some(name) = &name {
+            let start = if opened.is_new && saved.is_none() { ", from now on" } else { "" };
+            warn(&format!("The router keeps the place as the listener {name}{start}."));
+        }
+        if opened.truncated {
+            warn("Some events since the saved place are no longer stored.");
+        }
+        if let Some((file, _)) = saved.filter(|_| opened.is_new) {
+            std::fs::remove_file(&file).with_context(|| format!("cannot remove {}", file.display()))?;
+        }
+
+        let runner = Runner {
+            hold,
+            shell: self.exec.as_deref().map(|command| Shell { command, timeout: self.timeout, stop: &stop }),
+            retry_delays: &self.retry_delays,
+            burst: self.batch.then_some(Burst { quiet: self.quiet, longest: self.longest }),
+            stop: &stop,
+        };
+        let outcome = runner.run(self.count).await;
+        if name.is_none() {
+            let _ = tokio::time::timeout(STOP_TIMEOUT, listener.remove()).await;
         }
         outcome
     }
 
-    async fn make_login(&self, admin: &Client) -> Result<Value> {
-        let catalog = admin.catalog().await?;
-        let unknown = || {
-            format!(
-                "there is no event type {:?}; the catalog has {}",
-                self.name,
-                catalog.iter().map(|kind| cell(&kind["name"])).collect::<Vec<_>>().join(", ")
-            )
-        };
-        let kind = catalog.iter().find(|kind| kind["name"] == self.name).with_context(unknown)?;
-        admin
-            .post(
-                "/api/logins",
-                &json!({ "name": "rookery listen", "scopes": [kind["scope"]], "workspace": self.workspace }),
-            )
-            .await
+    /// `None` where the place is only for this run.
+    fn lasting_name(&self, arguments: &Value) -> Result<Option<String>> {
+        let derived = |parts: &[&str]| derived_id("listen", parts)[..19].to_owned();
+        Ok(match (&self.name, &self.cursor_file, &self.exec) {
+            (Some(name), ..) => {
+                anyhow::ensure!(name.contains(char::is_alphanumeric), "--name needs a letter or a digit");
+                Some(name.clone())
+            }
+            (None, Some(file), _) => Some(derived(&[&std::path::absolute(file)?.to_string_lossy()])),
+            (None, None, Some(exec)) => Some(derived(&[&self.types, &json::canonical(arguments), exec])),
+            (None, None, None) => None,
+        })
     }
 
-    fn cursor_file(&self, client: &Client, arguments: &Value) -> Result<Option<PathBuf>> {
-        let Some(exec) = self.exec.as_ref().filter(|_| self.cursor_file.is_none()) else {
-            return Ok(self.cursor_file.as_ref().map(std::path::absolute).transpose()?);
-        };
-        let state = std::env::var_os("XDG_STATE_HOME")
-            .map(PathBuf::from)
-            .or_else(|| Some(std::env::home_dir()?.join(".local/state")));
-        let folder = state.context("there is no home folder to save the place in; give --cursor-file")?.join("rookery");
-        std::fs::create_dir_all(&folder)?;
+    /// The file in which release 0.1 saved the place of this command, and its cursor.
+    fn saved_place(&self, client: &Client, arguments: &Value) -> Result<Option<(PathBuf, String)>> {
         let who = self.key.as_deref().or(self.workspace.as_deref()).unwrap_or(crate::config::DEFAULT_WORKSPACE);
-        Ok(Some(folder.join(crate::keys::derived_id(
-            "listen",
-            &[client.url.as_str(), who, &self.name, &json::canonical(arguments), exec],
-        ))))
+        let by_default = || {
+            let parts = [client.url.as_str(), who, &self.types, &json::canonical(arguments), self.exec.as_ref()?];
+            Some(super::state_folder().ok()?.join(derived_id("listen", &parts)))
+        };
+        let Some(file) = self.cursor_file.clone().or_else(by_default).filter(|file| file.exists()) else {
+            return Ok(None);
+        };
+        let text = std::fs::read_to_string(&file).with_context(|| format!("cannot read {}", file.display()))?;
+        let cursor = text.trim_start_matches('\u{feff}').trim();
+        cursor.parse::<rookery_actors::model::cursor::Cursor>().ok().with_context(|| {
+            format!("{} holds no saved place; remove it, or name another --cursor-file", file.display())
+        })?;
+        Ok(Some((file, cursor.into())))
     }
+}
 
-    async fn follow(&self, agent: &Client, arguments: &Value) -> Result<()> {
-        let file = self.cursor_file(agent, arguments)?;
-        let saved = file.as_ref().filter(|file| file.exists()).map(std::fs::read_to_string).transpose()?;
-        let mut place =
-            Place { cursor: saved.map(|cursor| cursor.trim().into()), file, events: 0, has_connected: false };
-        loop {
-            let params = json!({ "name": self.name, "arguments": arguments, "cursor": place.cursor, "heartbeatMs": HEARTBEAT.as_millis() });
-            let request = json!({ "jsonrpc": "2.0", "id": 1, "method": "events/stream", "params": params }).to_string();
-            match agent.send(agent.request(Method::POST, &agent.mcp_path), request).await {
-                Ok(response) => self.read(response, &mut place).await?,
-                Err(error)
-                    if !place.has_connected
-                        || error.downcast_ref::<Refused>().is_some_and(|refused| refused.status < 500) =>
-                {
-                    return Err(error);
-                }
-                Err(_) => {}
-            }
-            if self.is_done(&place) {
-                return Ok(());
-            }
-            tokio::time::sleep(Duration::from_millis(rand::random_range(500..1500))).await;
+fn stop_on_signal() -> Result<CancellationToken> {
+    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    let stop = CancellationToken::new();
+    let trigger = stop.clone();
+    actix_web::rt::spawn(async move {
+        tokio::select! {
+            _ = interrupt.recv() => trigger.cancel(),
+            _ = terminate.recv() => trigger.cancel(),
         }
-    }
-
-    fn is_done(&self, place: &Place) -> bool {
-        self.count.is_some_and(|count| place.events >= count)
-    }
-
-    /// Returns when the stream ends or falls silent, or enough events have come.
-    async fn read(&self, mut response: awc::ClientResponse, place: &mut Place) -> Result<()> {
-        if response.headers().get("content-type").is_none_or(|kind| kind != "text/event-stream") {
-            let answer: Value = serde_json::from_slice(&response.body().await?).unwrap_or_default();
-            bail!("the router refused: {}", cell(&answer["error"]["message"]));
-        }
-        let mut splitter = Splitter::default();
-        while let Ok(Some(Ok(bytes))) = tokio::time::timeout(3 * HEARTBEAT, response.next()).await {
-            for message in splitter.push(&bytes, FRAME_BYTES).into_iter().flatten().filter_map(|frame| frame.data) {
-                self.take(&message, place).await?;
-                if self.is_done(place) {
-                    return Ok(());
-                }
-            }
-        }
-        eprintln!(
-            "The connection has ended; trying again.{}",
-            if place.cursor.is_none() { " This type has no cursors, so events until then are missed." } else { "" }
-        );
-        Ok(())
-    }
-
-    async fn take(&self, message: &str, place: &mut Place) -> Result<()> {
-        let parsed: Value = serde_json::from_str(message)?;
-        let params = &parsed["params"];
-        match parsed["method"].as_str().and_then(|method| method.strip_prefix("notifications/events/")) {
-            Some("active") => {
-                place.has_connected = true;
-                eprintln!(
-                    "Listening for {}.{}",
-                    self.name,
-                    if params["truncated"] == true {
-                        " Some events since the saved place are no longer stored."
-                    } else {
-                        ""
-                    }
-                );
-            }
-            Some("event") => {
-                self.hand_over(
-                    &json::without_members(json::member(message, "params").unwrap_or_default(), |key| key == "_meta"),
-                    &cell(&params["eventId"]),
-                )
-                .await?;
-                place.events += 1;
-            }
-            Some("terminated") => bail!("the router ended the stream: {}", cell(&params["error"]["message"])),
-            _ => {}
-        }
-        place.advance(&params["cursor"])
-    }
-
-    async fn hand_over(&self, event: &str, id: &str) -> Result<()> {
-        let Some(command) = &self.exec else { return say(json_line(event)) };
-        let mut shell = tokio::process::Command::new("sh");
-        // An agent acts on text from outside, and must not find the keys that this process was given.
-        for variable in [crate::secrets::ADMIN_VARIABLE, crate::secrets::SECRET_VARIABLE] {
-            shell.env_remove(variable);
-        }
-        let mut child = shell.args(["-c", command]).stdin(Stdio::piped()).spawn().context("cannot run sh")?;
-        if let Some(mut input) = child.stdin.take() {
-            // A command need not read its input.
-            let _ = input.write_all(format!("{event}\n").as_bytes()).await;
-        }
-        let status = child.wait().await?;
-        ensure!(
-            status.success(),
-            "the command failed ({status}) on the event {id}; the saved place, where there is one, is still before it"
-        );
-        Ok(())
-    }
+    });
+    Ok(stop)
 }

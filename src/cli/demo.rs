@@ -45,7 +45,7 @@ pub async fn demo(keep: bool) -> Result<()> {
     println!("1. Rookery listens on {url}, and a receiver on {callback}.");
 
     let kind = running.app.router.catalog().types().first().context("the demo has no event type")?.clone();
-    let admin = Client::new(url, &admin_key, tls::client([])?)?;
+    let admin = Client::new(url, &admin_key, Vec::new())?;
     let with_key = |made: Value| admin.with_key(made["key"].as_str().unwrap_or_default());
     let scopes = crate::auth::scopes(&running.app);
     let agent = with_key(admin.post("/api/logins", &json!({ "name": "demo agent", "scopes": scopes })).await?);

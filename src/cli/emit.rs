@@ -166,11 +166,7 @@ async fn send(client: &Client, target: &str, body: String) -> Result<Value> {
     let (body, mut pauses) = (bytes::Bytes::from(body), 0);
     loop {
         match client.text(Method::POST, target, body.clone()).await {
-            Err(error)
-                if pauses < PAUSES && error.downcast_ref::<Refused>().is_some_and(|refused| refused.status == 429) =>
-            {
-                pauses += 1
-            }
+            Err(error) if pauses < PAUSES && Refused::status_of(&error) == Some(429) => pauses += 1,
             answer => return Ok(serde_json::from_str(&answer?)?),
         }
         tokio::time::sleep(Duration::from_secs(1)).await;

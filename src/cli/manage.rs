@@ -5,11 +5,10 @@ use std::collections::BTreeMap;
 use anyhow::{Context, Result};
 use awc::http::Method;
 use clap::{Args, Subcommand};
-use percent_encoding::{NON_ALPHANUMERIC, utf8_percent_encode};
 use serde_json::{Value, json};
 
 use super::held;
-use crate::agent::Client;
+use crate::agent::{Client, target};
 use crate::terminal::{self, cell, fields, json_line, say, table};
 
 #[derive(Args, Default)]
@@ -126,14 +125,7 @@ pub enum Subscriptions {
     /// Give its waiting retries an extra attempt now
     Retry { id: String },
     /// Send it one event again, or all that were given up since a time
-    Redeliver {
-        id: String,
-        #[arg(required_unless_present = "since", conflicts_with = "since")]
-        event_id: Option<String>,
-        /// A time such as 2027-01-31T09:30:00Z, or a duration such as 2h
-        #[arg(long)]
-        since: Option<String>,
-    },
+    Redeliver(Redelivery),
     /// Send it a test event
     Test {
         id: String,
@@ -144,6 +136,16 @@ pub enum Subscriptions {
     Delete { id: String },
     /// End all that are held because the catalog in force does not allow them
     EndHeld,
+}
+
+#[derive(Args)]
+pub struct Redelivery {
+    id: String,
+    #[arg(required_unless_present = "since", conflicts_with = "since")]
+    event_id: Option<String>,
+    /// A time such as 2027-01-31T09:30:00Z, or a duration such as 2h
+    #[arg(long)]
+    since: Option<String>,
 }
 
 #[derive(Args)]
@@ -169,21 +171,15 @@ pub enum Events {
     },
     /// Show an event, whom it matched, and every attempt
     Show(Which),
-    /// Say why a subscription did or did not get an event
+    /// Say why a subscription or listener did or did not get an event
     Explain {
         #[command(flatten)]
         which: Which,
+        /// A subscription's id, or a listener's id or name
         subscription: String,
     },
     /// List recently refused ingests and failed subscribes, with reasons
     Refused(Listing),
-}
-
-/// A path with one more step, and a query of the values that are given.
-fn target(path: &str, step: &str, query: &[(&str, &Option<String>)]) -> String {
-    let pairs = query.iter().filter_map(|(key, value)| Some((key, value.as_ref()?)));
-    let query = url::form_urlencoded::Serializer::new(String::new()).extend_pairs(pairs).finish();
-    format!("{path}{}{}?{query}", if step.is_empty() { "" } else { "/" }, utf8_percent_encode(step, NON_ALPHANUMERIC))
 }
 
 pub struct Admin {
@@ -193,7 +189,7 @@ pub struct Admin {
 
 impl Admin {
     /// Prints the answer as it came, or else what `describe` makes of it and of its text.
-    async fn ask(
+    pub async fn ask(
         &self,
         method: Method,
         target: &str,
@@ -214,31 +210,38 @@ impl Admin {
         self.ask(Method::POST, target, body, |answer, _| describe(answer)).await
     }
 
-    async fn delete(&self, target: &str, done: &str) -> Result<()> {
+    pub async fn delete(&self, target: &str, done: &str) -> Result<()> {
         self.ask(Method::DELETE, target, &Value::Null, |_, _| done.into()).await
     }
 
-    async fn list(
+    pub async fn list(
         &self,
         path: &str,
         listing: &Listing,
         more: &[(&str, &Option<String>)],
         columns: &[&str],
     ) -> Result<()> {
+        self.list_as(path, listing, more, |rows| table(rows, columns)).await
+    }
+
+    pub async fn list_as(
+        &self,
+        path: &str,
+        listing: &Listing,
+        more: &[(&str, &Option<String>)],
+        show: impl FnOnce(&[Value]) -> String,
+    ) -> Result<()> {
         let query =
             [&[("workspace", &listing.workspace), ("limit", &listing.limit), ("cursor", &listing.cursor)], more]
                 .concat();
         let describe = |page: &Value, _: &str| {
             let none = if page["next_cursor"].is_null() { "There are none." } else { "None so far." };
-            let rows = page["data"]
-                .as_array()
-                .filter(|rows| !rows.is_empty())
-                .map_or(none.into(), |rows| table(rows, columns));
+            let rows = page["data"].as_array().filter(|rows| !rows.is_empty()).map_or(none.into(), |rows| show(rows));
             page["next_cursor"]
                 .as_str()
                 .map_or(rows.clone(), |cursor| format!("{rows}\nFor more, add --cursor {cursor}"))
         };
-        self.ask(Method::GET, &target(path, "", &query), &Value::Null, describe).await
+        self.ask(Method::GET, &target(path, &[], &query), &Value::Null, describe).await
     }
 
     /// Only the key goes to standard output, so that a script can take it.
@@ -248,6 +251,12 @@ impl Admin {
             cell(&made["key"])
         })
         .await
+    }
+
+    pub async fn redeliver(&self, path: &str, Redelivery { id, event_id, since }: Redelivery) -> Result<()> {
+        let describe = |queued: &Value| format!("Events to be sent again: {}.", queued["count"]);
+        self.act(&target(path, &[&id, "redeliver"], &[]), &json!({ "eventId": event_id, "since": since }), describe)
+            .await
     }
 
     pub async fn logins(&self, command: Option<Logins>) -> Result<()> {
@@ -290,10 +299,10 @@ impl Admin {
                     change["dialect"] = json!(Some(dialect).filter(|dialect| dialect != "auto"));
                 }
                 let describe = |login: &Value, _: &str| fields(login, &["id", "name", "scopes", "only", "dialect"]);
-                self.ask(Method::PATCH, &target(PATH, &id, &[]), &change, describe).await
+                self.ask(Method::PATCH, &target(PATH, &[&id], &[]), &change, describe).await
             }
             Logins::Scopes { id, scopes } => {
-                self.ask(Method::PATCH, &target(PATH, &id, &[]), &json!({ "scopes": scopes }), |login, _| {
+                self.ask(Method::PATCH, &target(PATH, &[&id], &[]), &json!({ "scopes": scopes }), |login, _| {
                     fields(login, &["id", "name", "scopes"])
                 })
                 .await
@@ -304,7 +313,7 @@ impl Admin {
                 } else {
                     "Revoked."
                 };
-                self.delete(&target(PATH, &id.unwrap_or_default(), &[("subject", &subject)]), done).await
+                self.delete(&target(PATH, &[&id.unwrap_or_default()], &[("subject", &subject)]), done).await
             }
         }
     }
@@ -315,13 +324,12 @@ impl Admin {
             Keys::Create { name, workspace } => {
                 self.create(path, &json!({ "name": name, "workspace": workspace })).await
             }
-            Keys::Delete { id } => self.delete(&target(path, &id, &[]), "Deleted.").await,
+            Keys::Delete { id } => self.delete(&target(path, &[&id], &[]), "Deleted.").await,
         }
     }
 
     pub async fn subscriptions(&self, command: Option<Subscriptions>) -> Result<()> {
         const PATH: &str = "/api/subscriptions";
-        let action = |id: &str, action| target(PATH, id, &[]).replace('?', &format!("/{action}"));
         match command.unwrap_or(Subscriptions::List {
             listing: Listing::default(),
             login: None,
@@ -333,7 +341,7 @@ impl Admin {
                 self.list(PATH, &listing, &[("login", &login), ("name", &name), ("search", &search)], &columns).await
             }
             Subscriptions::Show { id } => {
-                self.ask(Method::GET, &target("/debug/actors", &id, &[]), &Value::Null, |actor, _| {
+                self.ask(Method::GET, &target("/debug/actors", &[&id], &[]), &Value::Null, |actor, _| {
                     describe_actor(actor)
                 })
                 .await
@@ -343,20 +351,15 @@ impl Admin {
                     .await
             }
             Subscriptions::Retry { id } => {
-                self.act(&action(&id, "retry"), &json!({}), |queued| {
+                self.act(&target(PATH, &[&id, "retry"], &[]), &json!({}), |queued| {
                     format!("Retries brought forward: {}.", queued["count"])
                 })
                 .await
             }
-            Subscriptions::Redeliver { id, event_id, since } => {
-                self.act(&action(&id, "redeliver"), &json!({ "eventId": event_id, "since": since }), |queued| {
-                    format!("Events to be sent again: {}.", queued["count"])
-                })
-                .await
-            }
+            Subscriptions::Redeliver(what) => self.redeliver(PATH, what).await,
             Subscriptions::Test { id, data } => {
                 let data = if data.is_empty() { Value::Null } else { serde_json::from_str(&terminal::object(&data)?)? };
-                self.act(&action(&id, "test"), &json!({ "data": data }), |queued| {
+                self.act(&target(PATH, &[&id, "test"], &[]), &json!({ "data": data }), |queued| {
                     format!("Sent. To see the attempt: rookery events show {}", cell(&queued["eventId"]))
                 })
                 .await
@@ -366,7 +369,7 @@ impl Admin {
                     |answer: &Value| format!("Subscriptions ended: {}.", held::describe(&held::of(&answer["ended"])));
                 self.act("/api/catalog/end-held", &json!({}), describe).await
             }
-            Subscriptions::Delete { id } => self.delete(&target(PATH, &id, &[]), "Deleted.").await,
+            Subscriptions::Delete { id } => self.delete(&target(PATH, &[&id], &[]), "Deleted.").await,
         }
     }
 
@@ -375,7 +378,7 @@ impl Admin {
         let one = |which: &Which, subscription| {
             target(
                 PATH,
-                &which.event_id,
+                &[&which.event_id],
                 &[("workspace", &which.workspace), ("name", &which.name), ("subscription", &subscription)],
             )
         };
@@ -442,10 +445,17 @@ fn describe_trace(trace: &Value, text: &str) -> String {
             rows.push(row);
         }
     }
-    let deliveries = if rows.is_empty() {
-        "No webhook matched it. To learn why not: rookery events explain EVENT_ID SUBSCRIPTION".into()
+    let mut tables = Vec::new();
+    if !rows.is_empty() {
+        tables.push(table(&rows, &["subscription", "delivery", "at", "status", "duration_ms", "detail"]));
+    }
+    if let Some(listeners) = trace["listeners"].as_array().filter(|listeners| !listeners.is_empty()) {
+        tables.push(table(listeners, &["listener", "name", "status", "detail"]));
+    }
+    let deliveries = if tables.is_empty() {
+        "No webhook or listener matched it. To learn why not: rookery events explain EVENT_ID SUBSCRIPTION".into()
     } else {
-        table(&rows, &["subscription", "delivery", "at", "status", "duration_ms", "detail"])
+        tables.join("\n\n")
     };
     let data = json_line(rookery_actors::model::json::member(text, "data").unwrap_or_default());
     format!(

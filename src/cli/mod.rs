@@ -3,6 +3,7 @@
 mod demo;
 mod emit;
 mod held;
+mod listeners;
 mod manage;
 mod serve;
 mod setup;
@@ -15,7 +16,7 @@ use anyhow::Result;
 use clap::{Args, CommandFactory, Parser, Subcommand};
 use serde_json::json;
 
-use crate::agent::{Client, Listen, Target};
+use crate::agent::{Client, Listen, Target, coding};
 use crate::config::Origin;
 use crate::terminal::{self, say};
 
@@ -86,12 +87,22 @@ enum Command {
     OperatorKeys(Group<manage::Keys>),
     /// List, inspect, test and delete webhook subscriptions
     Subscriptions(Group<manage::Subscriptions>),
+    /// List, inspect and delete listeners, and redeliver what they gave up
+    Listeners(Group<listeners::Listeners>),
     /// List events, trace one, or explain why it did not arrive
     Events(Group<manage::Events>),
     /// Send events, from arguments, a file or standard input
     Emit(emit::Emit),
-    /// Print events as an MCP client gets them, or run a command for each
+    /// Print events as they come, or run a command for them
     Listen(Listen),
+    /// Set a coding agent up to be woken by events
+    Connect(coding::Connect),
+    /// Undo `connect`, and revoke its login
+    Disconnect(coding::Disconnect),
+    /// The stdio MCP server that a connected agent starts
+    Mcp(coding::Mcp),
+    #[command(hide = true)]
+    Hook(coding::Hook),
     /// Have a running router read its catalog again
     Reload,
     /// Write a consistent copy of a running router's data folder
@@ -143,9 +154,14 @@ async fn run(Cli { command, common, public_url }: Cli) -> Result<()> {
         Command::SourceKeys(group) => admin()?.keys("/api/source-keys", group.command).await,
         Command::OperatorKeys(group) => admin()?.keys("/api/operator-keys", group.command).await,
         Command::Subscriptions(group) => admin()?.subscriptions(group.command).await,
+        Command::Listeners(group) => admin()?.listeners(group.command).await,
         Command::Events(group) => admin()?.events(group.command).await,
         Command::Emit(emit) => emit.run(&common).await,
         Command::Listen(listen) => listen.run(&common.target()).await,
+        Command::Connect(connect) => connect.run(&common.target()).await,
+        Command::Disconnect(disconnect) => disconnect.run().await,
+        Command::Mcp(mcp) => mcp.run(&common.target()).await,
+        Command::Hook(hook) => hook.run().await,
         Command::Reload => {
             admin()?
                 .act("/api/catalog/reload", &json!({}), |answer| {

@@ -346,3 +346,26 @@ fn a_backlog_is_counted_once_whether_or_not_its_node_is_alive_when_it_ends() {
     delete(&cluster.rig, &second);
     until("the second half", || (dropped(&urls[0]) == before + 12 * 300).then_some(()));
 }
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn a_listener_has_one_holder_and_one_place_on_every_node() {
+    let mut cluster = Cluster::start(2, &[]);
+    let arguments = [NOTE, "--name", "n"];
+    let first = Listening::start(&cluster.others[0], &arguments);
+    let mut second = Listening::spawn(&cluster.rig.process, &arguments);
+    second.wait_to_say("Another client holds");
+    cluster.rig.note("e1");
+    assert_eq!(first.printed(1), ["e1"]);
+    assert_eq!(cluster.rig.listener_when("n", "waiting", 0)["status"], "listening");
+    cluster.rig.admin("POST", "/api/listeners/n/redeliver", json!({ "eventId": "e1" })).expect(202);
+    assert_eq!(first.printed(2), ["e1", "e1"]);
+    cluster.rig.listener_when("n", "waiting", 0);
+
+    cluster.node(1).stop(Signal::KILL);
+    cluster.rig.note("e2");
+    assert_eq!(second.printed(1), ["e2"]);
+    cluster.node(1).start();
+    http::call("DELETE", &cluster.urls("/api/listeners/n")[1], ADMIN_KEY, &Value::Null).expect(204);
+    assert_eq!(second.exit(), Some(1));
+}

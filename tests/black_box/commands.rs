@@ -1,41 +1,22 @@
 //! The command line.
 
-use std::io::{BufRead, BufReader};
-use std::process::{Child, Stdio};
-
 use crate::support::*;
 
 #[track_caller]
-fn ok(rig: &Rig, line: &str) -> String {
+pub fn ok(rig: &Rig, line: &str) -> String {
     let output = rig.process.command(&line.split(' ').collect::<Vec<_>>()).output().unwrap();
     assert!(output.status.success(), "{line}: {}", String::from_utf8_lossy(&output.stderr));
     String::from_utf8(output.stdout).unwrap().trim().into()
 }
 
-fn json_of(rig: &Rig, line: &str) -> Value {
+pub fn json_of(rig: &Rig, line: &str) -> Value {
     serde_json::from_str(&ok(rig, &format!("{line} --json"))).unwrap()
 }
 
 #[track_caller]
-fn fails(process: &Process, line: &str, code: i32, words: &str) {
+pub fn fails(process: &Process, line: &str, code: i32, words: &str) {
     let said = process.run(&line.split(' ').collect::<Vec<_>>());
     assert!(said.0 == code && said.1.contains(words), "{line}: {said:?}");
-}
-
-/// Returns once it is listening.
-fn listen(rig: &Rig, arguments: &[&str]) -> Child {
-    let mut command = rig.process.command(&[&["listen", NOTE], arguments].concat());
-    let mut child = command
-        .env("XDG_STATE_HOME", rig.process.path("state"))
-        .stdout(Stdio::piped())
-        .stderr(Stdio::piped())
-        .spawn()
-        .unwrap();
-    assert_eq!(
-        BufReader::new(child.stderr.as_mut().unwrap()).lines().next().unwrap().unwrap(),
-        "Listening for note.added."
-    );
-    child
 }
 
 #[test]
@@ -118,39 +99,4 @@ fn emit_takes_arguments_files_and_standard_input_and_names_a_bad_line() {
     );
     std::fs::write(rig.process.path("events"), r#"[{"a": 1.0}, {"a": 2}]"#).unwrap();
     assert_eq!(column(&json_of(&rig, "emit note.added -f events")["events"], "status"), ["accepted"; 2]);
-}
-
-#[test]
-fn listen_prints_events_across_a_restart_and_leaves_no_login() {
-    let mut rig = Rig::new(&[]);
-    let listener = listen(&rig, &["topic=a", "--count", "2"]);
-    rig.emit(NOTE, "e1", json!({ "topic": "a" }));
-    rig.restart(Signal::KILL);
-    rig.emit(NOTE, "other", json!({ "topic": "b" }));
-    rig.emit(NOTE, "e2", json!({ "topic": "a" }));
-    let printed = String::from_utf8(listener.wait_with_output().unwrap().stdout).unwrap();
-    assert_eq!(column(&printed.lines().map(|line| line.parse::<Value>().unwrap()).collect(), "eventId"), ["e1", "e2"]);
-    assert_eq!(rig.get("/api/logins")["data"], json!([]));
-    fails(&rig.process, "listen note.added nope=1", 1, "has no filter \"nope\"");
-}
-
-#[test]
-fn listen_saves_its_place_only_after_exit_0() {
-    let rig = Rig::new(&[]);
-    let exec = [
-        "--exec",
-        r#"test -z "$ROOKERY_ADMIN_KEY" && tee -a seen | { ! grep -q poison || test -e cured; }"#,
-        "--count",
-        "2",
-    ];
-    let first = listen(&rig, &exec);
-    ["e1", "poison", "e3"].iter().for_each(|id| rig.note(id));
-    assert_eq!(first.wait_with_output().unwrap().status.code(), Some(1));
-    std::fs::write(rig.process.path("cured"), "").unwrap();
-    assert!(listen(&rig, &exec).wait_with_output().unwrap().status.success());
-    let seen = std::fs::read_to_string(rig.process.path("seen")).unwrap();
-    assert_eq!(
-        column(&seen.lines().map(|line| line.parse::<Value>().unwrap()).collect(), "eventId"),
-        ["e1", "poison", "poison", "e3"]
-    );
 }

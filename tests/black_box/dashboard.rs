@@ -3,8 +3,8 @@
 use crate::support::http::{post_form, send};
 use crate::support::*;
 
-const PAGES: [&str; 8] =
-    ["", "/webhooks", "/webhooks/ended", "/events", "/refusals", "/catalog", "/logins", "/source-keys"];
+const PAGES: [&str; 9] =
+    ["", "/webhooks", "/webhooks/ended", "/listeners", "/events", "/refusals", "/catalog", "/logins", "/source-keys"];
 
 fn sign_in(rig: &Rig, key: &str) -> Reply {
     post_form(&rig.url("/dashboard/sign-in"), &[], &[("key", key), ("next", "https://evil.example/dashboard")])

@@ -17,6 +17,8 @@ mod fairness;
 mod ingest;
 mod jwt;
 mod limits;
+mod listen;
+mod listeners;
 mod oauth;
 mod pins;
 mod process;

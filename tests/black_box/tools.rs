@@ -10,10 +10,14 @@ pub fn complaint(result: &Value) -> &str {
 fn the_tools_are_read_only_and_follow_the_scopes() {
     let rig = Rig::new(&[]);
     let tools = rig.agent().call("tools/list", &json!({}))["tools"].take();
-    assert_eq!(column(&tools, "name"), ["events_recent", "events_get", "amb_get"]);
+    assert_eq!(column(&tools, "name"), ["events_recent", "events_get", "events_types", "amb_get"]);
     assert!(tools.as_array().unwrap().iter().all(|tool| tool["annotations"]["readOnlyHint"] == true));
     let reader = rig.login(json!({ "scopes": ["sms:read"] }));
-    assert_eq!(column(&reader.call("tools/list", &json!({}))["tools"], "name"), ["events_recent", "events_get"]);
+    assert_eq!(
+        column(&reader.call("tools/list", &json!({}))["tools"], "name"),
+        ["events_recent", "events_get", "events_types"]
+    );
+    assert_eq!(column(&reader.tool("events_types", json!({}))["structuredContent"]["types"], "name"), ["sms.received"]);
     reader.fails("tools/call", &json!({ "name": "nope" }), -32602);
 
     rig.emit("amb.received", "e1", json!({ "message": { "id": "m1" } }));

@@ -156,7 +156,7 @@ fn the_stateless_revision_is_bridged_and_our_tools_are_added_once() {
     let pages = [json!({}), json!({ "cursor": "2" })].map(|params| agent.call("tools/list", &params));
     assert_eq!(
         pages.each_ref().map(|page| column(&page["tools"], "name").join(" ")),
-        ["events_get", "email_mailboxes_create events_recent amb_get"]
+        ["events_get", "email_mailboxes_create events_recent events_types amb_get"]
     );
     assert!(
         pages

@@ -98,7 +98,7 @@ fn an_upstream_gets_the_version_that_it_has_agreed_on() {
             _ => result(post, json!({ "tools": [tool("theirs")], "nextCursor": "" })),
         });
         let (agent, older) = (rig.agent(), rig.agent().on(LEGACY));
-        assert_eq!(tool_names(&agent), "theirs events_recent events_get amb_get");
+        assert_eq!(tool_names(&agent), "theirs events_recent events_get events_types amb_get");
         let opened = older.send("initialize", &json!({ "protocolVersion": LEGACY }), &[]);
         let list = older.send("tools/list", &json!({}), &[("mcp-session-id", opened.header("mcp-session-id"))]);
         assert_eq!(column(&list.json["result"]["tools"], "name")[..2], ["theirs", "events_recent"]);

@@ -3,6 +3,7 @@
 pub mod agent;
 pub mod hook;
 pub mod http;
+pub mod listening;
 pub mod postgres;
 pub mod process;
 pub mod signing;
@@ -15,6 +16,7 @@ pub use serde_json::{Value, json};
 pub use self::agent::{Agent, STATELESS, subscription, with};
 pub use self::hook::{Act, Hook, answer, hang, status};
 pub use self::http::Reply;
+pub use self::listening::Listening;
 pub use self::process::{ADMIN_KEY, Process};
 pub use self::signing::secret;
 
@@ -211,6 +213,15 @@ impl Rig {
         let value = value.into();
         until(&format!("{key} = {value}"), || {
             Some(self.actor(id)).filter(|actor| actor[key] == value && actor["in_flight"] == 0)
+        })
+    }
+
+    /// Waits until a member of the listener with this name has a value.
+    #[track_caller]
+    pub fn listener_when(&self, name: &str, key: &str, value: impl Into<Value>) -> Value {
+        let value = value.into();
+        until(&format!("{key} = {value}"), || {
+            Some(self.get(&format!("/api/listeners/{name}"))).filter(|listener| listener[key] == value)
         })
     }
 

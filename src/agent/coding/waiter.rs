@@ -1,0 +1,177 @@
+//! Holds the listeners of one conversation, and makes a notice whenever one is due.
+
+use std::collections::HashMap;
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::Result;
+use rookery_actors::model::listener::Outcome;
+use rookery_actors::model::time::Moment;
+use tokio::sync::Notify;
+
+use super::connection::Connection;
+use super::conversation::{Conversation, Sent, SentPart, State, Watch};
+use super::notice::{End, Notice, Part, due_at};
+use crate::agent::Client;
+use crate::agent::hold::{Hold, pause};
+use crate::agent::listener::{BATCH_EVENTS, Batch, is_final};
+
+/// How often the conversation's file is read for changes. Events do not wait for this.
+const TICK: Duration = Duration::from_millis(250);
+
+pub struct Waiter {
+    conversation: Conversation,
+    client: Client,
+    number: u64,
+    /// By watch.
+    gathered: HashMap<String, Gathered>,
+    changed: Rc<Notify>,
+    /// When the news that no notice has told yet began, and when its latest came.
+    news: Option<(Moment, Moment)>,
+}
+
+struct Gathered {
+    hold: Hold,
+    batch: Batch,
+    end: Option<End>,
+}
+
+impl Gathered {
+    fn has_news(&self) -> bool {
+        !self.batch.is_empty() || self.end.is_some()
+    }
+
+    /// Returns whether there is anything new.
+    async fn look(&mut self, watch: &Watch, now: Moment) -> bool {
+        let before = (self.batch.events.len(), self.batch.truncated, self.end);
+        match self.end {
+            // It was renewed meanwhile.
+            Some(End::Expired) if now < watch.expires_at => self.end = None,
+            Some(_) => {}
+            None if now >= watch.expires_at => {
+                let taken = self.hold.listener.take(&mut self.batch, BATCH_EVENTS).await;
+                self.batch.truncated |= taken.is_err_and(|error| !is_final(&error));
+                self.end = Some(End::Expired);
+            }
+            None => {
+                let limit = if watch.may_wake_at() <= now { BATCH_EVENTS } else { 0 };
+                self.end = self.hold.look(&mut self.batch, limit).await.err().map(|_| End::Removed);
+            }
+        }
+        before != (self.batch.events.len(), self.batch.truncated, self.end)
+    }
+}
+
+impl Waiter {
+    /// Takes the place of the conversation's earlier waiter, which then stops.
+    pub fn new(connection: &Connection, conversation: Conversation) -> Result<Self> {
+        let number = rand::random();
+        conversation.update(|state| state.waiter = (!state.is_closed).then_some(number))?;
+        let client = connection.client()?;
+        Ok(Self { conversation, client, number, gathered: HashMap::new(), changed: Rc::default(), news: None })
+    }
+
+    /// `None` once there is no watch, or another waiter. The events of a notice come again unless its `Sent` is
+    /// marked as received.
+    pub async fn next(&mut self) -> Result<Option<Notice>> {
+        loop {
+            let state = self.conversation.read()?;
+            if state.waiter != Some(self.number) {
+                return Ok(None);
+            }
+            self.hold_all(&state);
+            match &state.sent {
+                Some(sent) if sent.is_received || sent.lost_at.is_some_and(|at| at <= Moment::now()) => {
+                    self.finish(sent).await?;
+                    continue;
+                }
+                Some(_) => {}
+                None if self.gather(&state).await => {
+                    if let Some(notice) = self.make_notice()? {
+                        return Ok(Some(notice));
+                    }
+                }
+                None => {}
+            }
+            let _ = tokio::time::timeout(TICK, self.changed.notified()).await;
+        }
+    }
+
+    fn hold_all(&mut self, state: &State) {
+        self.gathered.retain(|id, _| state.watches.iter().any(|watch| watch.id == *id));
+        for watch in &state.watches {
+            self.gathered.entry(watch.id.clone()).or_insert_with(|| {
+                let listener = self.conversation.listener(&self.client, &watch.id);
+                let hold = Hold::keep(listener, None, self.changed.clone(), |_| {});
+                Gathered { hold, batch: Batch::default(), end: None }
+            });
+        }
+    }
+
+    /// Returns whether a notice is due.
+    async fn gather(&mut self, state: &State) -> bool {
+        for watch in &state.watches {
+            let now = Moment::now();
+            if let Some(gathered) = self.gathered.get_mut(&watch.id)
+                && gathered.look(watch, now).await
+            {
+                self.news = Some((self.news.map_or(now, |(first, _)| first), now));
+            }
+        }
+        self.news.is_some_and(|(first, latest)| due_at(state.woken_at, first, latest) <= Moment::now())
+    }
+
+    /// This happens under the file's lock, so neither a waiter that was replaced nor a watch that has ended can wake.
+    fn make_notice(&mut self) -> Result<Option<Notice>> {
+        let now = Moment::now();
+        self.news = None;
+        self.conversation.update(|state| {
+            let mut parts = Vec::new();
+            for watch in state.watches.iter_mut().filter(|_| state.waiter == Some(self.number)) {
+                if let Some(gathered) = self.gathered.get_mut(&watch.id).filter(|gathered| gathered.has_news()) {
+                    watch.count_wake(now);
+                    let (batch, end) = (std::mem::take(&mut gathered.batch), gathered.end.take());
+                    parts.push(Part { watch: watch.clone(), batch, end });
+                }
+            }
+            if parts.is_empty() {
+                return None;
+            }
+            let notice = Notice::new(&parts, now);
+            let sent = |Part { watch, batch, end }| SentPart {
+                watch: watch.id,
+                receipt: batch.receipt,
+                ends: end.map(|_| watch.expires_at),
+            };
+            let parts = parts.into_iter().map(sent).collect();
+            state.sent = Some(Sent { mark: notice.mark.clone(), is_received: false, lost_at: None, parts });
+            state.woken_at = now;
+            Some(notice)
+        })
+    }
+
+    /// Settles the events of a notice that was received, or has those of a lost one taken again.
+    async fn finish(&mut self, sent: &Sent) -> Result<()> {
+        if sent.is_received {
+            for part in &sent.parts {
+                let listener = self.conversation.listener(&self.client, &part.watch);
+                let settled = listener.settle(&part.receipt, Outcome::Delivered, "").await;
+                if part.ends.is_none() && settled.is_err_and(|error| !is_final(&error)) {
+                    pause().await;
+                    return Ok(());
+                }
+            }
+            let is_over = |watch: &Watch| {
+                sent.parts.iter().any(|part| part.watch == watch.id && part.ends == Some(watch.expires_at))
+            };
+            self.conversation.end_watches(&self.client, is_over).await?;
+        }
+        for part in &sent.parts {
+            if part.ends.is_some() {
+                self.gathered.remove(&part.watch);
+            }
+        }
+        self.gathered.values().for_each(|gathered| gathered.hold.look_again());
+        self.conversation.update(|state| _ = state.sent.take_if(|stored| stored == sent))
+    }
+}

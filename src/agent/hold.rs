@@ -1,0 +1,139 @@
+//! Keeps a listener held, through restarts of the router and while its events are being worked on.
+
+use std::cell::{Cell, RefCell};
+use std::rc::Rc;
+use std::time::Duration;
+
+use anyhow::Result;
+use serde_json::{Value, json};
+use tokio::sync::Notify;
+use tokio_util::task::AbortOnDropHandle;
+
+use super::client::Refused;
+use super::listener::{Batch, Connection, Listener, Opened, is_final};
+
+const HELD_BY_OTHER: u16 = 409;
+
+/// Tells a person of trouble, and of its end.
+pub type Tell = fn(&str);
+
+pub struct Hold {
+    pub listener: Listener,
+    state: Rc<State>,
+    _task: AbortOnDropHandle<()>,
+}
+
+#[derive(Default)]
+struct State {
+    is_held: Cell<bool>,
+    may_have_events: Cell<bool>,
+    /// How often another client was found to hold the listener.
+    losses: Cell<u64>,
+    /// Why it is over for good.
+    end: RefCell<Option<Refused>>,
+    changed: Rc<Notify>,
+}
+
+/// A pause between two tries, spread so that the clients of a router that has restarted do not all come at once.
+pub async fn pause() {
+    tokio::time::sleep(Duration::from_millis(rand::random_range(250..1000))).await;
+}
+
+impl Hold {
+    /// Makes or changes the listener, waiting for as long as another client holds it.
+    pub async fn open(listener: Listener, mut terms: Value, changed: Rc<Notify>, tell: Tell) -> Result<(Self, Opened)> {
+        loop {
+            match listener.connect(terms.clone()).await {
+                Ok((connection, opened)) => return Ok((Self::keep(listener, Some(connection), changed, tell), opened)),
+                Err(error) if Refused::status_of(&error) != Some(HELD_BY_OTHER) => return Err(error),
+                Err(_) if terms["standby"] == true => {}
+                Err(_) => {
+                    tell(&format!("Another client holds the listener {}; waiting for it to stop.", listener.name))
+                }
+            }
+            terms["standby"] = true.into();
+            pause().await;
+        }
+    }
+
+    /// Holds a listener that exists. `changed` is notified whenever `look` may have something new.
+    pub fn keep(listener: Listener, connection: Option<Connection>, changed: Rc<Notify>, tell: Tell) -> Self {
+        let state = Rc::new(State { changed, ..State::default() });
+        let task = actix_web::rt::spawn(stay_connected(listener.clone(), connection, state.clone(), tell));
+        Self { listener, state, _task: AbortOnDropHandle::new(task) }
+    }
+
+    /// Adds the events that have come to `batch`, without waiting for any. An error is final.
+    pub async fn look(&self, batch: &mut Batch, limit: usize) -> Result<()> {
+        if !self.is_held()? || batch.is_full(limit) || !self.state.may_have_events.take() {
+            return Ok(());
+        }
+        match self.listener.take(batch, limit).await {
+            Err(error) if is_final(&error) => return Err(error),
+            Err(_) => {
+                pause().await;
+                self.look_again();
+            }
+            Ok(()) => {}
+        }
+        Ok(())
+    }
+
+    /// For when a batch is settled or dropped.
+    pub fn look_again(&self) {
+        self.state.may_have_events.set(true);
+        self.state.changed.notify_one();
+    }
+
+    /// An error is final.
+    pub fn is_held(&self) -> Result<bool> {
+        self.state.end.borrow().clone().map_or(Ok(self.state.is_held.get()), |refused| Err(refused.into()))
+    }
+
+    /// Once this has changed, another client may have handled the events that were taken before.
+    pub fn losses(&self) -> u64 {
+        self.state.losses.get()
+    }
+
+    pub async fn changed(&self) {
+        self.state.changed.notified().await;
+    }
+}
+
+async fn stay_connected(listener: Listener, mut connection: Option<Connection>, state: Rc<State>, tell: Tell) {
+    let (mut is_standby, mut trouble) = (false, None);
+    loop {
+        if let Some(mut connection) = connection.take() {
+            state.is_held.set(true);
+            while connection.next().await.is_some() {
+                state.may_have_events.set(true);
+                state.changed.notify_one();
+            }
+            state.is_held.set(false);
+            pause().await;
+        }
+        let error = match listener.connect(json!({ "standby": is_standby })).await {
+            Ok((new, _)) => {
+                if trouble.take().is_some() {
+                    tell("Listening again.");
+                }
+                is_standby = false;
+                connection = Some(new);
+                continue;
+            }
+            Err(error) => error,
+        };
+        let status = Refused::status_of(&error);
+        if is_final(&error) {
+            state.end.replace(error.downcast().ok());
+            return state.changed.notify_one();
+        } else if status == Some(HELD_BY_OTHER) {
+            is_standby = true;
+            state.losses.set(state.losses.get() + 1);
+        }
+        if trouble.replace(status) != Some(status) {
+            tell(&format!("Events wait in the router until this is mended: {error:#}"));
+        }
+        pause().await;
+    }
+}
