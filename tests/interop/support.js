@@ -85,7 +85,10 @@ export class Rig {
       ...env,
     };
     await rig.serve();
-    t.after(() => rmSync(rig.folder, { recursive: true, force: true, maxRetries: 5 }));
+    t.after(() => {
+      rig.child.kill("SIGKILL");
+      rmSync(rig.folder, { recursive: true, force: true, maxRetries: 5 });
+    });
     rig.source = (await rig.admin("POST", "/api/source-keys", { name: "source" })).key;
     return rig;
   }

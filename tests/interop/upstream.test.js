@@ -20,7 +20,7 @@ for (const [sdk, [command, file]] of Object.entries(SERVERS)) {
       const events = new EventsClientExtension({ webhook: { url: `${rig.hook.origin}/hooks` } });
       const client = await rig.connect(key, { extensions: [events] }, "/");
       rig.hook.handler = events.createWebhookHandler();
-      assert.equal(await names(client), "email_mailboxes_create email_reply events_recent events_get");
+      assert.equal(await names(client), "email_mailboxes_create email_reply events_recent events_get events_types");
       const created = await client.callTool({ name: "email_mailboxes_create", arguments: {} });
       assert.deepEqual([created.structuredContent, created.content.length], [{ id: "mbx_1" }, 2]);
       const [suggestion] = created._meta["rookery/suggestedSubscriptions"];
