@@ -5,6 +5,7 @@ mod cluster;
 mod costly;
 mod edges;
 mod faults;
+mod listeners;
 mod load;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../../tests/black_box/support/postgres.rs"]
@@ -45,6 +46,8 @@ const GROUPS: &[Group] = groups![
     throughput::subscribing,
     reading::streams,
     reading::replay,
+    listeners::listeners,
+    listeners::agents,
     edges::provider,
     edges::upstream,
     edges::stdio,
