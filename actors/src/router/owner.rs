@@ -168,7 +168,7 @@ impl Owner {
             // While it was out of touch, this router may have missed another's layouts.
             self.put_in_force(None).await?;
         }
-        let (_reloading, stored) = (self.reloading.lock().await, self.shared.state.saved_in(partitions).await?);
+        let stored = self.shared.state.saved_in(partitions).await?;
         // A row may name events that this router has yet to route, and they would be sent twice.
         let counted = stored.iter().filter_map(|saved| Some(saved.progress.as_ref()?.waiting.through));
         let furthest = stored.iter().map(|saved| saved.routed).chain(counted).max().unwrap_or(0);
@@ -176,6 +176,8 @@ impl Owner {
             self.shared.reader.log.bounds().await?;
             tokio::time::sleep(Duration::from_millis(10)).await;
         }
+        // Only now, since that wait is long on a router that is behind, and other routers wait for its reloads.
+        let _reloading = self.reloading.lock().await;
         let (catalog, mut logins) = (self.catalogs.for_selectors.load_full(), HashMap::new());
         let mut stored = stored.into_iter().peekable();
         while stored.peek().is_some() {

@@ -8,12 +8,14 @@ use std::time::{Duration, Instant};
 use prometheus_client::metrics::gauge::Gauge;
 use prometheus_client::registry::Registry;
 use rookery_actors::failure_log::FailureLog;
+use rookery_actors::model::error::Chain;
 use rookery_actors::model::subscription::Partitions;
 use rookery_actors::router::{Command, Router};
 use rookery_actors::store::StoreResult;
 use tokio::sync::Mutex;
 
 use super::Postgres;
+use super::database::Database;
 use super::leases::{CatalogSummary, LEASE, Leases, Member, share};
 use super::signals::Signals;
 
@@ -22,9 +24,11 @@ const BEAT: Duration = Duration::from_secs(1);
 const MARGIN: Duration = Duration::from_secs(1);
 /// After the database was away, the others get this long to renew before they are taken for dead.
 const STEADY: Duration = Duration::from_secs(3);
+const LAYOUT_TRIES: u32 = 5;
 
 pub struct Node {
     router: Router,
+    database: Database,
     leases: Arc<Leases>,
     signals: Arc<Signals>,
     listen: String,
@@ -58,6 +62,7 @@ impl Node {
         };
         let node = Rc::new(Self {
             router: router.clone(),
+            database: store.database.clone(),
             leases: store.leases.clone(),
             signals: store.signals.clone(),
             listen,
@@ -82,13 +87,23 @@ impl Node {
             node.signals.nodes.wait(Duration::from_millis(100)).await;
         }
         actix_web::rt::spawn(supervisor.task("balancing", node.clone().keep_balance()));
-        router.commands.ask_all(Command::LearnLayouts).await?;
+        // A node that is busy taking partitions answers late, which is no reason for this one to fail.
+        for tries_left in (0..LAYOUT_TRIES).rev() {
+            match router.commands.ask_all(Command::LearnLayouts).await {
+                Ok(_) => break,
+                Err(error) if tries_left == 0 => return Err(error),
+                Err(error) => {
+                    tracing::warn!(error = %Chain(&error), "the other nodes are asked again to learn this catalog")
+                }
+            }
+        }
         Ok(node)
     }
 
     /// Hands every partition over, each as soon as its attempts in flight have ended.
     pub async fn leave(&self) -> StoreResult<()> {
         self.is_leaving.set(true);
+        self.database.end_back_off();
         let _balancing = self.balancing.lock().await;
         self.leases.announce(&CatalogSummary::of(&self.router.catalog()), true).await?;
         self.hand_over(self.router.owner.routing().await?.partitions).await

@@ -170,6 +170,11 @@ impl Database {
         Err(error)
     }
 
+    /// For work that will not be tried again, and so should not fail for an outage that may be over.
+    pub fn end_back_off(&self) {
+        *self.outage.lock() = None;
+    }
+
     pub async fn query(&self, sql: &str, params: Params<'_>) -> StoreResult<Vec<Row>> {
         let connection = self.lend().await?;
         let rows = self.in_time(query(&connection, sql, params)).await;

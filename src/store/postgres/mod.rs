@@ -42,6 +42,7 @@ pub struct Postgres {
     pub state: Arc<PostgresState>,
     pub mailbox: Arc<Mailbox>,
     pub sealer: Sealer,
+    database: Database,
     leases: Arc<Leases>,
     signals: Arc<Signals>,
     _tasks: tokio::task::JoinSet<()>,
@@ -64,7 +65,8 @@ impl Postgres {
         tasks.spawn(supervisor.task("notifications", signals.clone().listen(address, node)));
         Ok(Self {
             state: Arc::new(PostgresState::new(database.clone(), sealer.clone(), leases.clone())),
-            mailbox: Arc::new(Mailbox::new(database, node)),
+            mailbox: Arc::new(Mailbox::new(database.clone(), node)),
+            database,
             log,
             sealer,
             leases,
