@@ -213,18 +213,24 @@ impl Reader {
         Ok(found)
     }
 
+    /// After the cursor, as far as the log still has that, and else at the head.
+    pub async fn start_at(&self, cursor: Option<Cursor>) -> StoreResult<Start> {
+        let Bounds { trimmed, head } = self.log.bounds().await?;
+        Ok(match cursor {
+            Some(cursor) if self.log.epochs().contain(cursor, head) => {
+                Start { position: cursor.position.max(trimmed), truncated: trimmed > cursor.position, head }
+            }
+            foreign => Start { position: head, truncated: foreign.is_some(), head },
+        })
+    }
+
     pub async fn start(&self, selector: &Selector, resume: Resume) -> StoreResult<Start> {
-        let bounds @ Bounds { trimmed, head } = self.log.bounds().await?;
-        let cursor = match resume.cursor.filter(|_| selector.kind.replay) {
-            Some(cursor) if self.log.epochs().contain(cursor, head) => cursor,
-            foreign => return Ok(Start { position: head, truncated: foreign.is_some(), head }),
-        };
-        let kept = cursor.position.max(trimmed);
+        let Start { position: kept, mut truncated, head } =
+            self.start_at(resume.cursor.filter(|_| selector.kind.replay)).await?;
         let position = match resume.max_age {
-            Some(age) => self.last_before(Moment::now() - age, Bounds { trimmed: kept, ..bounds }).await?,
+            Some(age) => self.last_before(Moment::now() - age, Bounds { trimmed: kept, head }).await?,
             None => kept,
         };
-        let mut truncated = kept > cursor.position;
         if !truncated && position > kept {
             let skipped = self.page(selector, kept + 1..=position, Order::OldestFirst, 1, PAGE_BYTES).await?;
             truncated = !skipped.events.is_empty() || skipped.through < position;

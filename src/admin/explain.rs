@@ -105,23 +105,25 @@ pub async fn explain(
 async fn at_listener(app: &App, listener: &Listener, event: &Event) -> Result<Answer, Problem> {
     let handover = handovers::at(app, listener, event, &handovers::set_aside(app, event).await?);
     let suspension = listeners::selectors(app, listener).await?.err();
-    let interest = listener.interests.iter().find(|interest| interest.name == event.name);
+    let interest = listener.interest_in(&event.name);
     let Some(handover) = handover else {
+        if listener.workspace == event.workspace
+            && event.position <= interest.map_or(listener.changed_at, |own| own.since)
+        {
+            let detail = "It was made, or given its present types and filters, after the event.";
+            return Ok(("subscribed_later", detail.into()));
+        }
         let names: Vec<_> = listener.interests.iter().map(|interest| interest.name.as_str()).collect();
         let (name, arguments) =
             interest.map_or((names.join(", "), String::new()), |own| (own.name.clone(), own.arguments.to_string()));
-        return Ok(match (mismatch(app, event, &listener.workspace, &name, &arguments), suspension) {
-            (Some(answer), _) => answer,
-            (None, Some(refusal)) if event.position > listener.start => {
-                ("suspended", format!("It is suspended, and keeps its place. {refusal}"))
-            }
-            (None, _) => ("subscribed_later", "It was made, or given its present filters, after the event.".into()),
-        });
+        let cause = suspension.map(|refusal| refusal.to_string()).unwrap_or_default();
+        let suspended = ("suspended", format!("It is suspended, and keeps its place. {cause}"));
+        return Ok(mismatch(app, event, &listener.workspace, &name, &arguments).unwrap_or(suspended));
     };
     let cause = handover.detail.unwrap_or_default();
     let detail = match (handover.status, suspension) {
         ("delivered", _) => "It matched, and its client has handed the event over.".into(),
-        ("given_up", _) => format!("It matched, but its client gave the event up: {cause}. It can be redelivered."),
+        ("given_up", _) => format!("It matched, but its client gave the event up: {cause}."),
         ("damaged", _) => DAMAGED.into(),
         (_, Some(refusal)) => return Ok(("suspended", format!("It matched, but is suspended. {refusal}"))),
         _ if app.router.listeners.held(vec![listener.id.clone()]).await?.is_empty() => {

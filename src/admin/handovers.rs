@@ -26,14 +26,14 @@ pub struct Handover {
 /// `None` if the event is not for this listener. `set_aside` are the records of the event's position.
 pub fn at(app: &App, listener: &Listener, event: &Event, set_aside: &[SetAside]) -> Option<Handover> {
     let is_wanted = || {
-        let interest = listener.interests.iter().find(|interest| interest.name == event.name)?;
+        let interest = listener.interest_in(&event.name).filter(|interest| interest.since < event.position)?;
         let kind = app.router.catalog().get(&interest.name).ok()?.clone();
         Some(Selector::new(&listener.workspace, &kind, &interest.arguments).ok()?.matches(event))
     };
-    let failure = listener.failure.as_ref().filter(|(through, _)| event.position <= *through);
+    let failure = listener.failure.as_ref().filter(|(tried, _)| tried.contains(&event.position));
     let (status, failure) = match set_aside.iter().find(|record| record.listener == listener.id) {
         Some(SetAside { is_queued: false, given_up, .. }) => ("given_up", given_up.as_ref()),
-        None if event.position <= listener.start || is_wanted() != Some(true) => return None,
+        None if is_wanted() != Some(true) => return None,
         _ if event.is_damaged() => ("damaged", None),
         None if event.position <= listener.place => ("delivered", None),
         _ => failure.map_or(("pending", None), |(_, failure)| ("retrying", Some(failure))),
@@ -49,8 +49,13 @@ pub async fn set_aside(app: &App, event: &Event) -> Result<Vec<SetAside>, Proble
 /// Up to `most`, those in trouble first, and whether that is all of them.
 pub async fn all(app: &App, event: &Event, most: usize) -> Result<(Vec<Handover>, bool), Problem> {
     let tags = [tag::workspace(&event.workspace), tag::event_type(&event.name)];
-    let listeners = app.router.directory().list::<Listener>(&tags, "", SEARCHED).await?;
+    let mut listeners = app.router.directory().list::<Listener>(&tags, "", SEARCHED).await?;
     let set_aside = set_aside(app, event).await?;
+    // One that has given the event up may have other types by now.
+    for record in &set_aside {
+        let listener = app.router.directory().get::<Listener>(&record.listener).await?;
+        listeners.extend(listener.filter(|listener| listener.interest_in(&event.name).is_none()));
+    }
     let mut handovers: Vec<_> = listeners.iter().filter_map(|listener| at(app, listener, event, &set_aside)).collect();
     let is_complete = listeners.len() < SEARCHED && handovers.len() <= most;
     handovers.sort_by_key(|handover| handover.status == "delivered");

@@ -43,9 +43,7 @@ pub struct ListenerView {
     /// Null for one that an operator's key has made.
     pub login: Option<String>,
     pub login_name: Option<String>,
-    /// Each has a type's `name`, and `arguments`.
-    #[schema(value_type = Vec<Object>)]
-    pub types: Vec<Interest>,
+    pub types: Vec<TypeView>,
     /// `listening`, `retrying`, `away` while no client holds it, or `suspended` while its login or the catalog
     /// does not allow one of its types.
     pub status: &'static str,
@@ -60,6 +58,13 @@ pub struct ListenerView {
     pub given_up_exact: bool,
     pub created_at: String,
     pub used_at: String,
+}
+
+#[derive(Serialize, ToSchema)]
+pub struct TypeView {
+    pub name: String,
+    #[schema(value_type = Object)]
+    pub arguments: serde_json::Value,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -115,7 +120,11 @@ async fn view(app: &App, listener: Listener, is_held: bool, most: usize) -> Resu
         workspace: listener.workspace,
         login: listener.login,
         login_name: login.map(|login| login.name),
-        types: listener.interests,
+        types: listener
+            .interests
+            .into_iter()
+            .map(|Interest { name, arguments, .. }| TypeView { name, arguments })
+            .collect(),
         status,
         detail,
         waiting: ahead.value + queued as u64,
@@ -199,14 +208,19 @@ pub async fn send_again(app: &App, operator: &Operator, which: &str, what: Redel
             if events.is_empty() {
                 return Err(Problem::unprocessable("The event is damaged, or is not one that this listener is for."));
             }
-            // One that is ahead of the place is still to come.
-            events.iter().map(|event| event.position).filter(|position| *position <= listener.place).collect()
+            events.retain(|event| event.position <= listener.place);
+            if events.is_empty() {
+                return Err(Problem::new(StatusCode::CONFLICT, "The listener has not finished with this event yet."));
+            }
+            events.iter().map(|event| event.position).collect()
         }
         (None, Some(since)) => {
-            let (since, trimmed) = (moment(&since)?, app.router.reader().log.bounds().await?.trimmed);
+            let (since, mut positions) = (moment(&since)?, Vec::new());
             let set_aside = app.router.directory().all(&[tag::listener(&listener.id)]).await?;
-            let is_chosen = |(position, failure): &(Position, &Failure)| *position > trimmed && failure.at >= since;
-            set_aside.iter().filter_map(given_up).filter(is_chosen).map(|(position, _)| position).collect::<Vec<_>>()
+            for (position, _) in set_aside.iter().filter_map(given_up).filter(|(_, failure)| failure.at >= since) {
+                positions.extend(app.router.listeners.event_for(&selectors, position).await?.map(|_| position));
+            }
+            positions
         }
         _ => return Err(Problem::unprocessable("Give either `eventId` or `since`.")),
     };

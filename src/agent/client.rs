@@ -80,12 +80,7 @@ impl Client {
         request: awc::ClientRequest,
         body: impl Into<bytes::Bytes>,
     ) -> Result<awc::ClientResponse> {
-        let unreachable = |error| {
-            anyhow!(
-                "cannot reach the router at {} ({error}); start it with `rookery serve`, or name it with --url",
-                self.url.origin()
-            )
-        };
+        let unreachable = |error| Unreachable(format!("cannot reach the router at {} ({error})", self.url.origin()));
         let mut response = request.send_body(body.into()).await.map_err(unreachable)?;
         if !response.status().is_success() {
             let problem: Value = serde_json::from_slice(&response.body().await.unwrap_or_default()).unwrap_or_default();
@@ -114,6 +109,10 @@ impl Client {
         Ok(serde_json::from_str(&self.text(Method::POST, target, body.to_string()).await?)?)
     }
 }
+
+#[derive(Debug, thiserror::Error)]
+#[error("{0}; start it with `rookery serve`, or name it with --url")]
+pub struct Unreachable(pub String);
 
 #[derive(Clone, Debug, thiserror::Error)]
 #[error("the router answered {status}: {detail}")]

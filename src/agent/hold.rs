@@ -13,6 +13,8 @@ use super::client::Refused;
 use super::listener::{Batch, Connection, Listener, Opened, is_final};
 
 const HELD_BY_OTHER: u16 = 409;
+const FAILURES_UNTOLD: u32 = 3;
+const WAITING: &str = "Events wait in the router until this is mended";
 
 /// Tells a person of trouble, and of its end.
 pub type Tell = fn(&str);
@@ -20,6 +22,9 @@ pub type Tell = fn(&str);
 pub struct Hold {
     pub listener: Listener,
     state: Rc<State>,
+    tell: Tell,
+    /// Of requests in a row.
+    failures: Cell<u32>,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -29,6 +34,8 @@ struct State {
     may_have_events: Cell<bool>,
     /// How often another client was found to hold the listener.
     losses: Cell<u64>,
+    /// The status of the latest answer to a request for the hold, if that was refused.
+    refused_with: Cell<Option<u16>>,
     /// Why it is over for good.
     end: RefCell<Option<Refused>>,
     changed: Rc<Notify>,
@@ -42,16 +49,21 @@ pub async fn pause() {
 impl Hold {
     /// Makes or changes the listener, waiting for as long as another client holds it.
     pub async fn open(listener: Listener, mut terms: Value, changed: Rc<Notify>, tell: Tell) -> Result<(Self, Opened)> {
+        let mut refusals = 0;
         loop {
             match listener.connect(terms.clone()).await {
                 Ok((connection, opened)) => return Ok((Self::keep(listener, Some(connection), changed, tell), opened)),
-                Err(error) if Refused::status_of(&error) != Some(HELD_BY_OTHER) => return Err(error),
-                Err(_) if terms["standby"] == true => {}
-                Err(_) => {
-                    tell(&format!("Another client holds the listener {}; waiting for it to stop.", listener.name))
+                Err(error) if Refused::status_of(&error) == Some(HELD_BY_OTHER) => {
+                    refusals += 1;
+                    // The first may come of two that have started at once, of which neither has made the listener.
+                    if refusals == 2 {
+                        tell(&format!("Another client holds the listener {}; waiting for it to stop.", listener.name));
+                        terms["standby"] = true.into();
+                    }
                 }
+                Err(error) if refusals == 0 || is_final(&error) => return Err(error),
+                Err(_) => {}
             }
-            terms["standby"] = true.into();
             pause().await;
         }
     }
@@ -60,7 +72,7 @@ impl Hold {
     pub fn keep(listener: Listener, connection: Option<Connection>, changed: Rc<Notify>, tell: Tell) -> Self {
         let state = Rc::new(State { changed, ..State::default() });
         let task = actix_web::rt::spawn(stay_connected(listener.clone(), connection, state.clone(), tell));
-        Self { listener, state, _task: AbortOnDropHandle::new(task) }
+        Self { listener, state, tell, failures: 0.into(), _task: AbortOnDropHandle::new(task) }
     }
 
     /// Adds the events that have come to `batch`, without waiting for any. An error is final.
@@ -70,13 +82,28 @@ impl Hold {
         }
         match self.listener.take(batch, limit).await {
             Err(error) if is_final(&error) => return Err(error),
-            Err(_) => {
-                pause().await;
+            Err(error) => {
+                self.back_off(&error).await;
                 self.look_again();
             }
-            Ok(()) => {}
+            Ok(()) => self.failures.set(0),
         }
         Ok(())
+    }
+
+    /// Waits before a request is made again, and tells of a failure that lasts although the listener is held.
+    pub async fn back_off(&self, error: &anyhow::Error) {
+        self.failures.set(self.failures.get() + u32::from(self.state.is_held.get()));
+        if self.failures.get() == FAILURES_UNTOLD {
+            self.failures.set(FAILURES_UNTOLD + 1);
+            (self.tell)(&format!("{WAITING}: {error:#}"));
+        }
+        pause().await;
+    }
+
+    /// Whether its login or the catalog does not allow it just now.
+    pub fn is_suspended(&self) -> bool {
+        !self.state.is_held.get() && matches!(self.state.refused_with.get(), Some(403 | 422))
     }
 
     /// For when a batch is settled or dropped.
@@ -118,12 +145,14 @@ async fn stay_connected(listener: Listener, mut connection: Option<Connection>, 
                     tell("Listening again.");
                 }
                 is_standby = false;
+                state.refused_with.set(None);
                 connection = Some(new);
                 continue;
             }
             Err(error) => error,
         };
         let status = Refused::status_of(&error);
+        state.refused_with.set(status);
         if is_final(&error) {
             state.end.replace(error.downcast().ok());
             return state.changed.notify_one();
@@ -132,7 +161,7 @@ async fn stay_connected(listener: Listener, mut connection: Option<Connection>, 
             state.losses.set(state.losses.get() + 1);
         }
         if trouble.replace(status) != Some(status) {
-            tell(&format!("Events wait in the router until this is mended: {error:#}"));
+            tell(&format!("{WAITING}: {error:#}"));
         }
         pause().await;
     }

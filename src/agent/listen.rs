@@ -10,7 +10,7 @@ use tokio::signal::unix::{SignalKind, signal};
 use tokio_util::sync::CancellationToken;
 
 use super::Target;
-use super::client::Client;
+use super::client::{Client, Refused};
 use super::hold::Hold;
 use super::listener::Listener;
 use super::runner::{Burst, Runner, STOP_TIMEOUT};
@@ -41,7 +41,7 @@ pub struct Listen {
     #[arg(long, value_name = "LIST", default_value = "5s,30s,5m", value_parser = delays, requires = "exec")]
     retry_delays: std::vec::Vec<Duration>,
     /// End a run that takes longer, and count it as failed
-    #[arg(long, value_parser = duration, requires = "exec")]
+    #[arg(long, value_parser = time_limit, requires = "exec")]
     timeout: Option<Duration>,
     /// One run for all the events that have gathered, one to a line
     #[arg(long, requires = "exec")]
@@ -69,6 +69,10 @@ pub struct Listen {
 fn duration(text: &str) -> Result<Duration, String> {
     let duration = humantime::parse_duration(text).map_err(|error| error.to_string())?;
     if duration > LONGEST_WAIT { Err("that is over a year".into()) } else { Ok(duration) }
+}
+
+fn time_limit(text: &str) -> Result<Duration, String> {
+    Some(duration(text)?).filter(|limit| !limit.is_zero()).ok_or("leave it out for no limit".into())
 }
 
 fn delays(text: &str) -> Result<Vec<Duration>, String> {
@@ -100,7 +104,13 @@ impl Listen {
             wants_payloads: true,
         };
         let opening = Hold::open(listener.clone(), terms, Default::default(), warn);
-        let Some((hold, opened)) = stop.run_until_cancelled(opening).await.transpose()? else { return Ok(()) };
+        let (hold, opened) = match stop.run_until_cancelled(opening).await {
+            None => return Ok(()),
+            Some(Err(error)) if Refused::status_of(&error) == Some(404) => {
+                return Err(error.context("this router has no listeners; upgrade it"));
+            }
+            Some(opened) => opened?,
+        };
         warn(&format!("Listening for {}.", opened.types.join(", ")));
         if let Some(name) = &name {
             let start = if opened.is_new && saved.is_none() { ", from now on" } else { "" };
@@ -109,7 +119,7 @@ impl Listen {
         if opened.truncated {
             warn("Some events since the saved place are no longer stored.");
         }
-        if let Some((file, _)) = saved.filter(|_| opened.is_new) {
+        if let Some((file, _)) = saved {
             std::fs::remove_file(&file).with_context(|| format!("cannot remove {}", file.display()))?;
         }
 
@@ -161,14 +171,14 @@ impl Listen {
 }
 
 fn stop_on_signal() -> Result<CancellationToken> {
-    let (mut interrupt, mut terminate) = (signal(SignalKind::interrupt())?, signal(SignalKind::terminate())?);
+    // The command is in a group of its own, so a terminal that closes does not end it. Under `nohup` that is no stop.
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let ignored = status.lines().find_map(|line| u64::from_str_radix(line.strip_prefix("SigIgn:")?.trim(), 16).ok());
+    let hangup = ignored.is_some_and(|mask| mask & 1 == 0).then(SignalKind::hangup);
     let stop = CancellationToken::new();
-    let trigger = stop.clone();
-    actix_web::rt::spawn(async move {
-        tokio::select! {
-            _ = interrupt.recv() => trigger.cancel(),
-            _ = terminate.recv() => trigger.cancel(),
-        }
-    });
+    for kind in [SignalKind::interrupt(), SignalKind::terminate()].into_iter().chain(hangup) {
+        let (mut signal, stop) = (signal(kind)?, stop.clone());
+        actix_web::rt::spawn(async move { signal.recv().await.map(|()| stop.cancel()) });
+    }
     Ok(stop)
 }

@@ -7,7 +7,7 @@ use rookery_actors::model::listener::Outcome;
 use tokio::time::{Instant, sleep, sleep_until, timeout};
 use tokio_util::sync::CancellationToken;
 
-use super::hold::{Hold, pause};
+use super::hold::Hold;
 use super::listener::{BATCH_EVENTS, Batch, is_final};
 use super::shell::Shell;
 use crate::own::listeners::PAGE_EVENTS;
@@ -134,7 +134,7 @@ impl Runner<'_> {
         let retried = async {
             loop {
                 match self.hold.listener.settle(&batch.receipt, outcome, reason).await {
-                    Err(error) if !is_final(&error) => pause().await,
+                    Err(error) if !is_final(&error) => self.hold.back_off(&error).await,
                     settled => return settled.map(|()| Some(outcome)),
                 }
             }

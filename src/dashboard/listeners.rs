@@ -1,15 +1,14 @@
 //! The pages of listeners.
 
 use askama::Template;
-use rookery_actors::model::listener::Interest;
 
 use super::{Outcome, Visit, done, show as render};
 use crate::admin::actions::Redelivery;
-use crate::admin::listeners::{ListenerDetails, ListenerFilter, ListenerView};
+use crate::admin::listeners::{ListenerDetails, ListenerFilter, ListenerView, TypeView};
 use crate::admin::{Page, listeners};
 use crate::web::problem::Problem;
 
-fn filters(interest: &Interest) -> Vec<String> {
+fn filters(interest: &TypeView) -> Vec<String> {
     interest.arguments.as_object().into_iter().flatten().map(|(name, value)| format!("{name} = {value}")).collect()
 }
 

@@ -136,16 +136,22 @@ fn a_second_client_waits_until_the_first_has_gone() {
     let mut first = Listening::start(&rig.process, &[NOTE, "--name", "n"]);
     let mut second = Listening::spawn(&rig.process, &[NOTE, "--name", "n"]);
     second.wait_to_say("Another client holds the listener n");
+    rig.restart(Signal::KILL);
+    rig.listener_when("n", "status", "listening");
     rig.note("e1");
-    assert_eq!(first.printed(1), ["e1"]);
+    until("one of them", || (first.lines().len() + second.lines().len() == 1).then_some(()));
+    if first.lines().is_empty() {
+        std::mem::swap(&mut first, &mut second);
+    }
     rig.listener_when("n", "waiting", 0);
     first.stop(Signal::KILL);
     rig.note("e2");
     assert_eq!(second.printed(1), ["e2"]);
 
-    rig.restart(Signal::TERM);
+    let mut third = Listening::spawn(&rig.process, &[NOTE, "--name", "n"]);
+    third.wait_to_say("Another client holds");
     ok(&rig, "listeners delete n");
-    assert!(second.exit() == Some(1) && second.said().contains("it was deleted"));
+    assert!([second.exit(), third.exit()] == [Some(1); 2] && second.said().contains("it was deleted"));
 }
 
 #[test]

@@ -71,6 +71,26 @@ fn a_type_without_replay_gives_nothing_from_before_or_twice() {
     settle(&page["through"]).expect(204);
     settle(&cursor).expect(204);
     assert_eq!(take()["events"], json!([]));
+
+    // Nor does a type that is added to a listener whose place is old.
+    make(&rig, &agent.key, "old", json!({ "types": [NOTE], "cursor": cursor }));
+    rig.note("note");
+    make(&rig, &agent.key, "old", json!({ "types": [NOTE, SMS] }));
+    rig.emit(SMS, "since", json!({}));
+    assert_eq!(ids(&act(&rig, &agent.key, "old/take", json!({})).expect(200)), ["note", "since"]);
+}
+
+#[test]
+fn a_pattern_does_not_drop_the_waiting_events_of_a_type_that_is_out_of_reach() {
+    let rig = Rig::new(&[]);
+    let (agent, terms) = (rig.agent(), json!({ "client": "test", "types": ["*"] }));
+    make(&rig, &agent.key, "n", terms.clone());
+    rig.note("waiting");
+    rig.set_scopes(&agent, &["sms:read"]);
+    act(&rig, &agent.key, "n/hold", terms.clone()).refused(422, "Events of note.added may wait");
+    rig.set_scopes(&agent, &["sms:read", "notes:read"]);
+    assert_eq!(make(&rig, &agent.key, "n", terms)["types"], json!([NOTE, SMS]));
+    assert_eq!(ids(&act(&rig, &agent.key, "n/take", json!({})).expect(200)), ["waiting"]);
 }
 
 #[test]
@@ -103,7 +123,7 @@ fn the_trace_and_the_explanation_tell_what_became_of_an_event() {
 
     // New filters do not make the past untrue.
     make(&rig, ADMIN_KEY, "n", terms("b"));
-    assert_eq!(told("missed"), "/subscribed_later");
+    assert_eq!(["missed", "taken"].map(told), ["/subscribed_later"; 2]);
 }
 
 #[test]

@@ -1,5 +1,6 @@
 //! Listeners: named places in the log, from which a client takes events in order and says what became of them.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -9,6 +10,7 @@ use wildmatch::WildMatch;
 
 use crate::model::catalog::{Catalog, EventType};
 use crate::model::cursor::Position;
+use crate::model::event::Event;
 use crate::model::json::excerpt;
 use crate::model::login::Login;
 use crate::model::refusal::Refusal;
@@ -31,14 +33,14 @@ pub struct Listener {
     pub interests: Vec<Interest>,
     /// Whether it is only for one run of its client. Operators see such a one as a stream.
     pub is_temporary: bool,
-    /// Its present interests count for the events after this.
-    pub start: Position,
+    /// Its place when it was made, or its interests last changed.
+    pub changed_at: Position,
     /// Every event up to here is handed over or set aside.
     pub place: Position,
     pub created_at: Moment,
     pub used_at: Moment,
-    /// Of the events that its client is still trying, up to a position.
-    pub failure: Option<(Position, Failure)>,
+    /// Of the events that its client is still trying.
+    pub failure: Option<(RangeInclusive<Position>, Failure)>,
 }
 
 /// A type, with arguments for its filters.
@@ -46,6 +48,10 @@ pub struct Listener {
 pub struct Interest {
     pub name: String,
     pub arguments: Value,
+    /// Events of this type are taken only after this, so that a type without replay has no past.
+    pub start: Position,
+    /// These arguments have counted for the events after this.
+    pub since: Position,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -83,6 +89,34 @@ impl Listener {
     /// One selector for each interest, if `owner` may still read them all. So no event is passed over for want of access.
     pub fn selectors(&self, catalog: &Catalog, owner: &Login) -> Result<Vec<Selector>, Refusal> {
         self.interests.iter().map(|interest| owner.select(catalog.get(&interest.name)?, &interest.arguments)).collect()
+    }
+
+    pub fn interest_in(&self, name: &str) -> Option<&Interest> {
+        self.interests.iter().find(|interest| interest.name == name)
+    }
+
+    /// Whether the event is from before it listened for that type.
+    pub fn is_too_late_for(&self, event: &Event) -> bool {
+        self.interest_in(&event.name).is_some_and(|interest| event.position <= interest.start)
+    }
+
+    /// With other interests and the same place. `head` is the log's.
+    pub fn with_interests(mut self, mut interests: Vec<Interest>, catalog: &Catalog, head: Position) -> Self {
+        for new in &mut interests {
+            let old = self.interest_in(&new.name);
+            let has_replay = catalog.get(&new.name).is_ok_and(|kind| kind.replay);
+            new.start = old.map_or(if has_replay { self.place } else { head }, |old| old.start);
+            new.since = match old {
+                Some(old) if old.arguments == new.arguments => old.since,
+                _ => new.start.max(self.place),
+            };
+        }
+        if interests != self.interests {
+            self.interests = interests;
+            self.changed_at = self.place;
+            self.failure = None;
+        }
+        self
     }
 
     /// The id of its login, or of the one that stands for its workspace's operators.
@@ -129,7 +163,7 @@ impl Interest {
             for kind in types_named(catalog, owner, name, arguments)? {
                 let arguments = with_lists(kind, arguments);
                 owner.select(kind, &arguments)?;
-                interests.push(Self { name: kind.name.clone(), arguments });
+                interests.push(Self { name: kind.name.clone(), arguments, start: 0, since: 0 });
             }
         }
         interests.sort_by(|a, b| a.name.cmp(&b.name));
@@ -143,6 +177,11 @@ impl Interest {
     }
 }
 
+/// Whether a type's name is this, or fits this pattern.
+pub fn stands_for(pattern: &str, name: &str) -> bool {
+    pattern.len() <= PATTERN_BYTES && WildMatch::new(pattern).matches(name)
+}
+
 fn types_named<'a>(
     catalog: &'a Catalog,
     owner: &Login,
@@ -153,9 +192,7 @@ fn types_named<'a>(
         return Ok(vec![kind]);
     }
     let readable: Vec<_> = catalog.types().iter().filter(|kind| owner.view(kind).is_ok()).collect();
-    let pattern = WildMatch::new(name);
-    let is_match = |kind: &&Arc<EventType>| name.len() <= PATTERN_BYTES && pattern.matches(&kind.name);
-    let matching: Vec<_> = readable.iter().copied().filter(is_match).collect();
+    let matching: Vec<_> = readable.iter().copied().filter(|kind| stands_for(name, &kind.name)).collect();
     let Some(first) = matching.first() else {
         let names: Vec<_> = readable.iter().map(|kind| kind.name.as_str()).collect();
         let names = if names.is_empty() { "none that this login may read".into() } else { names.join(", ") };

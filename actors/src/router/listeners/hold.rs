@@ -11,14 +11,14 @@ use super::holds::Holder;
 use super::{ListenerError, Listeners, TOUCHES, tag};
 use crate::model::cursor::Cursor;
 use crate::model::json::canonical;
-use crate::model::listener::{Interest, Listener, login_id};
+use crate::model::key;
+use crate::model::listener::{Interest, Listener, login_id, stands_for};
 use crate::model::login::Login;
 use crate::model::refusal::Refusal;
 use crate::model::time::Moment;
-use crate::reader::Resume;
 use crate::registry::Watching;
 use crate::router::{Command, Reply, StreamSlot};
-use crate::store::Record;
+use crate::store::{Order, Record};
 
 /// After a start, the client that held a listener gets this long to come back, ahead of those that wait for it.
 const HEAD_START: Duration = Duration::from_secs(3);
@@ -26,7 +26,7 @@ const HEAD_START: Duration = Duration::from_secs(3);
 pub struct Claim {
     pub name: String,
     pub client: String,
-    /// Whether this client has been told that another holds the listener.
+    /// Whether this client waits for another that holds the listener. It then makes none.
     pub is_standby: bool,
     /// Makes the listener, or changes it. Without them it has to exist.
     pub terms: Option<Terms>,
@@ -37,7 +37,7 @@ pub struct Terms {
     pub types: Vec<String>,
     pub arguments: Value,
     pub is_temporary: bool,
-    /// Where a new listener begins, if its types have replay.
+    /// Where a new listener begins, for those of its types that have replay.
     pub cursor: Option<Cursor>,
 }
 
@@ -78,10 +78,19 @@ impl Listeners {
         }
         let (id, catalog) = (Listener::id_of(owner, &name), self.streams.catalogs.for_selectors.load_full());
         let old = self.directory().get::<Listener>(&id).await?;
-        let interests = match (&terms, &old) {
-            (Some(terms), _) => Interest::resolve(&catalog, owner, &terms.types, &terms.arguments)?,
-            (None, Some(old)) => self.selectors_for(old, owner).map(|_| old.interests.clone())?,
-            (None, None) => return Err(ListenerError::Gone),
+        let interests = match (&old, &terms) {
+            (Some(old), _) => {
+                let interests = self.interests_of(old, owner, terms.as_ref()).await;
+                // A listener that is suspended is still in use while its client keeps asking.
+                if interests.is_err() && self.touch_is_due_in(old).is_zero() {
+                    self.directory()
+                        .update(&id, |old| old.map(|old| Listener { used_at: Moment::now(), ..old }))
+                        .await?;
+                }
+                interests?
+            }
+            (None, Some(terms)) if !is_standby => Interest::resolve(&catalog, owner, &terms.types, &terms.arguments)?,
+            (None, _) => return Err(ListenerError::Gone),
         };
         let types: Vec<_> = interests.iter().map(|interest| interest.name.as_str()).collect();
         let slot = self.streams.reserve(owner, Some(&types.join(",")), canonical(&interests[0].arguments)).await?;
@@ -107,6 +116,34 @@ impl Listeners {
         Ok((hold, opened))
     }
 
+    /// The interests that a listener is to have, or why it is suspended.
+    async fn interests_of(
+        &self,
+        old: &Listener,
+        owner: &Login,
+        terms: Option<&Terms>,
+    ) -> Result<Vec<Interest>, Refusal> {
+        let Some(terms) = terms else { return self.selectors_for(old, owner).map(|_| old.interests.clone()) };
+        let (catalog, log) = (self.streams.catalogs.for_selectors.load_full(), &self.streams.shared.reader.log);
+        // A pattern leaves out a type that cannot be read just now, which must not cost the events that wait.
+        for Interest { name, .. } in &old.interests {
+            let Err(refusal) = catalog.get(name).and_then(|kind| owner.view(kind)) else { continue };
+            let (keys, ahead) = ([key::of_type(&old.workspace, name)], old.place + 1..=log.bounds().await?.head);
+            if terms.types.iter().any(|pattern| stands_for(pattern, name))
+                && !log.search(&keys, ahead, Order::OldestFirst, 1).await?.is_empty()
+            {
+                return Err(Refusal::Invalid(format!(
+                    "Events of {name} may wait for this listener. {refusal} To drop them, name its other types one by one."
+                )));
+            }
+        }
+        Interest::resolve(&catalog, owner, &terms.types, &terms.arguments)
+    }
+
+    fn touch_is_due_in(&self, listener: &Listener) -> Duration {
+        (self.lifetime(listener.is_temporary) / TOUCHES).saturating_sub(Moment::now().since(listener.used_at))
+    }
+
     async fn create(
         &self,
         owner: &Login,
@@ -120,34 +157,30 @@ impl Listeners {
         {
             return Err(Refusal::Exhausted { limit: "listeners", max });
         }
-        let mut listener = Listener {
+        let catalog = self.streams.catalogs.for_selectors.load_full();
+        let start = shared.reader.start_at(terms.cursor).await?;
+        let listener = Listener {
             id: Listener::id_of(owner, &name),
             name,
             workspace: owner.workspace.clone(),
             login: login_id(owner),
-            interests,
+            interests: Vec::new(),
             is_temporary: terms.is_temporary,
-            start: 0,
-            place: 0,
+            changed_at: start.position,
+            place: start.position,
             created_at: Moment::now(),
             used_at: Moment::now(),
             failure: None,
         };
-        let selectors = self.selectors_for(&listener, owner)?;
-        let strictest = selectors.iter().find(|selector| !selector.kind.replay).unwrap_or(&selectors[0]);
-        let start = shared.reader.start(strictest, Resume { cursor: terms.cursor, max_age: None }).await?;
-        listener.start = start.position;
-        listener.place = start.position;
+        let listener = listener.with_interests(interests, &catalog, start.head);
         self.directory().put(&listener).await?;
         Ok(Opened { listener, is_new: true, truncated: start.truncated })
     }
 
-    /// A listener keeps its place when its interests change.
     async fn change(&self, id: &str, interests: Vec<Interest>) -> Result<Listener, ListenerError> {
-        let change = |old: Listener| match old.interests == interests {
-            true => old,
-            false => Listener { interests: interests.clone(), start: old.place, failure: None, ..old },
-        };
+        let catalog = self.streams.catalogs.for_selectors.load_full();
+        let head = self.streams.shared.reader.log.bounds().await?.head;
+        let change = |old: Listener| old.with_interests(interests.clone(), &catalog, head);
         self.directory().update(id, |old| old.map(change)).await?.ok_or(ListenerError::Gone)
     }
 }
@@ -184,11 +217,10 @@ impl Hold {
         self.watching = watching;
         info.position.store(listener.place, SeqCst);
 
-        let period = listeners.lifetime(listener.is_temporary) / TOUCHES;
-        let mut wait = period.saturating_sub(Moment::now().since(listener.used_at));
+        let mut wait = listeners.touch_is_due_in(&listener);
         if wait.is_zero() {
             listeners.touch(&listener, &selectors).await?;
-            wait = period;
+            wait = listeners.lifetime(listener.is_temporary) / TOUCHES;
         }
         self.touch_at = Instant::now() + wait;
         Ok(())

@@ -135,7 +135,11 @@ impl Listeners {
             let unused: Vec<_> = listeners.iter().filter(is_unused).map(|listener| listener.id.clone()).collect();
             if !unused.is_empty() {
                 let held = self.held(unused.clone()).await?;
-                change_all(unused.iter().filter(|id| !held.contains(id)).map(|id| self.remove(id))).await?;
+                let end = |id| {
+                    tracing::info!(listener = id, "a listener ends, because it has gone unused");
+                    self.remove(id)
+                };
+                change_all(unused.iter().filter(|id| !held.contains(id)).map(String::as_str).map(end)).await?;
             }
             after = last.id.clone();
         }

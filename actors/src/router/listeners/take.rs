@@ -1,5 +1,6 @@
 //! Gives a listener's client its events, and moves the place as that says what became of them.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::{ListenerError, Listeners, tag};
@@ -10,7 +11,7 @@ use crate::model::listener::{Failure, Listener, Outcome, SetAside};
 use crate::model::login::Login;
 use crate::model::selector::Selector;
 use crate::model::time::Moment;
-use crate::reader::PAGE_BYTES;
+use crate::reader::{PAGE_BYTES, Page};
 use crate::router::background::change_all;
 use crate::store::{Bounds, StoreResult};
 
@@ -52,7 +53,7 @@ impl Listeners {
             return Ok(queued);
         }
         let after = after.max(listener.place);
-        let page = reader.earliest(&selectors, after + 1..=head, limit).await?;
+        let page = self.page(&listener, &selectors, after + 1..=head, limit).await?;
         let is_overtaken = reader.log.watch().borrow().trimmed.min(head) > after;
         Ok(Taken {
             truncated: is_overtaken || !page.damaged.is_empty(),
@@ -60,6 +61,18 @@ impl Listeners {
             through: page.through,
             events: page.events,
         })
+    }
+
+    async fn page(
+        &self,
+        listener: &Listener,
+        selectors: &[Selector],
+        range: RangeInclusive<Position>,
+        limit: usize,
+    ) -> StoreResult<Page> {
+        let mut page = self.streams.shared.reader.earliest(selectors, range, limit).await?;
+        page.events.retain(|event| !listener.is_too_late_for(event));
+        Ok(page)
     }
 
     async fn take_queued(
@@ -78,7 +91,11 @@ impl Listeners {
                     bytes += event.data.len();
                     events.push(event);
                 }
-                None => self.forget(vec![queued]).await?,
+                None => {
+                    let unqueue =
+                        |old: SetAside| old.given_up.is_some().then_some(SetAside { is_queued: false, ..old });
+                    self.directory().update(&queued.id, |old| old.and_then(unqueue)).await?;
+                }
             }
             if bytes >= PAGE_BYTES {
                 break;
@@ -88,7 +105,7 @@ impl Listeners {
     }
 
     /// The event at a position, if it can still be read and one of the selectors wants it.
-    async fn event_for(&self, selectors: &[Selector], position: Position) -> StoreResult<Option<Arc<Event>>> {
+    pub async fn event_for(&self, selectors: &[Selector], position: Position) -> StoreResult<Option<Arc<Event>>> {
         let event = self.streams.shared.reader.log.get(position).await?;
         Ok(event.filter(|event| !event.is_damaged() && selectors.iter().any(|selector| selector.matches(event))))
     }
@@ -102,6 +119,7 @@ impl Listeners {
         let known = |cursor: Cursor| shared.reader.log.epochs().contain(cursor, head).then_some(cursor.position);
         let positions: Vec<_> = events.into_iter().filter_map(known).collect();
         let last = positions.iter().copied().chain(through.and_then(known)).max().unwrap_or(0);
+        let tried = positions.first().copied().unwrap_or(last)..=positions.last().copied().unwrap_or(last);
         let failure = Failure { at: Moment::now(), reason };
         match outcome {
             Outcome::Delivered => {
@@ -122,7 +140,7 @@ impl Listeners {
             }
         }
         let settle = |old: Listener| match outcome {
-            Outcome::Failed => Listener { failure: Some((last, failure.clone())), used_at: failure.at, ..old },
+            Outcome::Failed => Listener { failure: Some((tried.clone(), failure.clone())), used_at: failure.at, ..old },
             _ => Listener { place: old.place.max(last), failure: None, used_at: failure.at, ..old },
         };
         self.directory().update(&listener.id, |old| old.map(settle)).await?.ok_or(ListenerError::Gone).map(drop)
@@ -134,7 +152,7 @@ impl Listeners {
         let reader = &self.streams.shared.reader;
         let (mut place, head) = (listener.place, reader.log.bounds().await?.head);
         while place < head {
-            let page = reader.earliest(selectors, place + 1..=head, 1).await?;
+            let page = self.page(listener, selectors, place + 1..=head, 1).await?;
             let next = page.events.iter().map(|event| event.position).chain(page.damaged).min();
             if reader.log.watch().borrow().trimmed > place {
                 break;
@@ -158,7 +176,7 @@ impl Listeners {
         let Bounds { trimmed, head } = reader.log.bounds().await?;
         let (mut after, mut count) = (listener.place.max(trimmed), 0);
         for _ in 0..most.div_ceil(COUNTED_AT_ONCE) {
-            let page = reader.earliest(selectors, after + 1..=head, COUNTED_AT_ONCE).await?;
+            let page = self.page(listener, selectors, after + 1..=head, COUNTED_AT_ONCE).await?;
             count += page.events.len() as u64;
             after = page.through;
             if after >= head {
