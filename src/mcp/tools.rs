@@ -180,7 +180,8 @@ async fn recent(app: &App, login: &Login, input: &Value, pages: usize) -> Result
     let mut answer = String::from(r#"{"events":["#);
     page.events.iter().for_each(|event| json::push(&mut answer, None, &object(event, event.agent_data())));
     answer.push(']');
-    if page.events.len() < limit && page.through > trimmed + 1 {
+    // The greatest limit is a bound too.
+    if (page.events.len() < limit || limit as u64 == MOST_RECENT_EVENTS) && page.through > trimmed + 1 {
         let cursor = reader.log.epochs().cursor(page.through - 1);
         let note = "This answer was cut short, and older events may match. Call again with nextCursor as `cursor`.";
         json::push(&mut answer, Some("nextCursor"), &quote(&cursor.to_string()));

@@ -16,13 +16,13 @@ use tokio::time::{sleep, timeout};
 use tokio_tungstenite::WebSocketStream;
 use tokio_tungstenite::tungstenite::Message;
 use tokio_util::task::AbortOnDropHandle;
-use toml_edit::{DocumentMut, Item, Table};
+use toml_edit::{DocumentMut, InlineTable, Item};
 
 use super::connection::{Connection, read_text};
 use super::conversation::{Conversation, Sent};
 use super::notice::Notice;
 use super::waiter::Waiter;
-use super::{CodingAgent, SERVER, tools};
+use super::{CodingAgent, SERVER, ServerEntry, tools};
 
 const SOCKET: &str = "app-server-control/app-server-control.sock";
 /// How often the loaded threads are compared with those that have watches.
@@ -30,6 +30,8 @@ const LOOK_EVERY: Duration = Duration::from_millis(500);
 const ANSWER_TIMEOUT: Duration = Duration::from_secs(10);
 /// How many of a turn's latest items are searched for a notice.
 const SEARCHED_ITEMS: usize = 100;
+/// In place of a process id: a thread is open in one daemon only.
+const THE_DAEMON: u32 = 0;
 
 pub struct Codex;
 
@@ -51,11 +53,12 @@ impl CodingAgent for Codex {
         home.join("config.toml")
     }
 
-    fn server_entry(&self, home: &Path) -> Result<Option<String>> {
+    fn server_entry(&self, home: &Path) -> Result<Option<ServerEntry>> {
         let file = self.settings_file(home);
-        let settings = read_text(&file)?.unwrap_or_default().parse::<DocumentMut>();
+        let settings = read_text(&file)?.unwrap_or_default().parse::<toml::Table>();
         let settings = settings.with_context(|| format!("{} is not TOML", file.display()))?;
-        Ok(settings.get("mcp_servers").and_then(|servers| servers.get(SERVER)).map(Item::to_string))
+        let entry = settings.get("mcp_servers").and_then(|servers| servers.get(SERVER));
+        Ok(entry.map(|entry| entry.clone().try_into().unwrap_or_default()))
     }
 
     fn scope(&self) -> &'static [&'static str] {
@@ -64,14 +67,13 @@ impl CodingAgent for Codex {
 
     fn add_settings(&self, settings: &str, _: &Connection) -> Result<String> {
         let mut settings: DocumentMut = settings.parse()?;
-        let mut approvals = Table::new();
-        for tool in tools::NAMES.into_iter().chain(OWN_TOOLS) {
-            approvals[tool]["approval_mode"] = "approve".into();
-        }
-        if let Some(server) =
-            settings.get_mut("mcp_servers").and_then(|servers| servers.as_table_like_mut()?.get_mut(SERVER))
-        {
-            server.as_table_like_mut().context("its MCP server is not a table")?.insert("tools", approvals.into());
+        let servers = settings.get_mut("mcp_servers").and_then(Item::as_table_like_mut);
+        if let Some(server) = servers.and_then(|servers| servers.get_mut(SERVER)?.as_table_like_mut()) {
+            let approvals = server.entry("tools").or_insert(toml_edit::table());
+            let approvals = approvals.as_table_like_mut().context("the tools of its MCP server are not a table")?;
+            for tool in tools::NAMES.into_iter().chain(OWN_TOOLS) {
+                approvals.entry(tool).or_insert(InlineTable::from_iter([("approval_mode", "approve")]).into());
+            }
         }
         Ok(settings.to_string())
     }
@@ -92,10 +94,6 @@ impl CodingAgent for Codex {
 
     /// A server is not told its thread until a tool is called. So one of them, whichever has the lock, serves all.
     async fn beside_server(&self, connection: &Connection) {
-        let Ok(lock) = File::open(&connection.folder) else { return };
-        while lock.try_lock().is_err() {
-            sleep(LOOK_EVERY).await;
-        }
         loop {
             let _ = serve_threads(connection).await;
             sleep(LOOK_EVERY).await;
@@ -105,6 +103,8 @@ impl CodingAgent for Codex {
 
 /// Keeps a waiter for each loaded thread that has watches, until no thread has any.
 async fn serve_threads(connection: &Connection) -> Result<()> {
+    let lock = File::open(&connection.folder)?;
+    lock.try_lock()?;
     let (mut daemon, mut waiters) = (None, HashMap::<_, AbortOnDropHandle<_>>::new());
     while let conversations @ [_, ..] = &Conversation::all(connection)[..] {
         let daemon = match &mut daemon {
@@ -123,7 +123,7 @@ async fn serve_threads(connection: &Connection) -> Result<()> {
 }
 
 async fn wait(connection: Connection, conversation: Conversation) -> Result<()> {
-    let (mut waiter, thread) = (Waiter::new(&connection, conversation.clone())?, &conversation.id);
+    let (mut waiter, thread) = (Waiter::new(&connection, conversation.clone(), THE_DAEMON)?, &conversation.id);
     let decide = |is_received| {
         let lost_at = Some(Moment::now());
         conversation.update(|state| state.sent = state.sent.take().map(|sent| Sent { is_received, lost_at, ..sent }))

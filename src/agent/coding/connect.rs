@@ -1,6 +1,6 @@
 //! `rookery connect` and `rookery disconnect`.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use anyhow::{Context, Result, bail, ensure};
@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use super::connection::{Connection, Edit, MadeLogin, read_text};
 use super::conversation::Conversation;
 use super::server::router_tools;
-use super::{Agent, CONNECTION_OPTION, SERVER, agent_parser};
+use super::{Agent, SERVER, agent_parser};
 use crate::agent::listener::in_time;
 use crate::agent::{Client, Refused, Target};
 use crate::config::DEFAULT_WORKSPACE;
@@ -44,9 +44,9 @@ pub struct Disconnect {
 impl Connect {
     pub async fn run(self, target: &Target) -> Result<()> {
         let (agent, home) = (self.agent, self.agent.home()?);
-        let folder = Connection::folder_of(agent, &home)?;
+        let (folder, entry) = (folder_of(agent, &home)?, agent.server_entry(&home)?);
         require_program(agent)?;
-        if agent.server_entry(&home)?.is_some_and(|entry| !entry.contains(CONNECTION_OPTION)) {
+        if entry.as_ref().is_some_and(|entry| entry.connection().is_none()) {
             bail!(
                 "{} has another MCP server named {SERVER}; remove it with `{} mcp remove {SERVER}` first",
                 agent.title(),
@@ -79,8 +79,14 @@ impl Connect {
             warn(&format!("Of the earlier connection: {error:#}"));
         }
         new.save()?;
-        uninstall(agent, &new.home, new.edit.take().as_ref())?;
-        install(&mut new)?;
+        let is_current = entry.map(|entry| [vec![entry.command], entry.args].concat()) == Some(new.command("mcp")?);
+        if is_current && new.edit.as_ref().is_some_and(|edit| edit.after.is_some()) {
+            // What the user has changed in Rookery's entries stays.
+            write_settings(&agent.settings_file(&new.home), &add_settings(&new)?)?;
+        } else {
+            uninstall(agent, &new.home, new.edit.take().as_ref())?;
+            install(&mut new)?;
+        }
         say(format!(
             "{} is connected to the router at {}. Start `{}`, or start it again, and ask it to watch for an event.",
             agent.title(),
@@ -94,10 +100,11 @@ impl Connect {
         let earlier = old.and_then(|old| Some((&old.key, old.made.as_ref()?)));
         let workspace = self.workspace.as_deref().or(earlier.map(|(_, made)| made.workspace.as_str()));
         let chosen = earlier.filter(|_| self.scopes.is_empty()).map_or(&self.scopes, |(_, made)| &made.scopes).clone();
-        let scopes = match &chosen[..] {
-            [] => admin.catalog().await?.iter().map(|kind| cell(&kind["scope"])).collect(),
-            chosen => chosen.to_vec(),
-        };
+        let known: Vec<_> = admin.catalog().await?.iter().map(|kind| cell(&kind["scope"])).collect();
+        if let Some(scope) = self.scopes.iter().find(|scope| !known.contains(scope)) {
+            bail!("no event type has the scope {scope:?}; the catalog has {}", known.join(", "));
+        }
+        let scopes = if chosen.is_empty() { known } else { chosen.clone() };
         if let Some((key, made)) = earlier.filter(|(_, made)| workspace == Some(&made.workspace)) {
             let (path, change) = (format!("/api/logins/{}", made.id), json!({ "scopes": scopes }));
             match admin.text(Method::PATCH, &path, change.to_string()).await {
@@ -116,17 +123,26 @@ impl Connect {
 impl Disconnect {
     pub async fn run(self) -> Result<()> {
         let (agent, home) = (self.agent, self.agent.home()?);
-        let connection = Connection::load(&Connection::folder_of(agent, &home)?)?;
+        let connection = Connection::load(&folder_of(agent, &home)?)?;
         uninstall(agent, &home, connection.as_ref().and_then(|connection| connection.edit.as_ref()))?;
         let Some(connection) = connection else { return say(format!("{} is not connected.", agent.title())) };
         let connection = Connection { edit: None, ..connection };
         connection.save()?;
         leave_router(&connection).await.context("the settings are restored; run this again once the router answers")?;
-        std::fs::remove_dir_all(&connection.folder)?;
+        connection.remove()?;
         let login =
             if connection.made.is_some() { "its login is revoked" } else { "the key that you gave stays valid" };
         say(format!("{} is disconnected, and {login}.", agent.title()))
     }
+}
+
+/// The folder that the agent's settings name, or else one for that folder of settings alone.
+fn folder_of(agent: Agent, home: &Path) -> Result<PathBuf> {
+    if let Some(folder) = agent.server_entry(home)?.and_then(|entry| entry.connection()) {
+        return Ok(folder);
+    }
+    let name = crate::keys::derived_id(agent.name(), &[&home.components().collect::<PathBuf>().to_string_lossy()]);
+    Ok(crate::agent::state_folder()?.join(&name[..agent.name().len() + 9]))
 }
 
 async fn whoami(client: &Client) -> Result<Value> {
@@ -160,7 +176,6 @@ fn require_program(agent: Agent) -> Result<()> {
 
 /// Runs `mcp add` or `mcp remove` of the agent's own.
 fn manage_server(agent: Agent, verb: &str, command: &[String]) -> Result<()> {
-    require_program(agent)?;
     let mut program = std::process::Command::new(agent.name());
     program.args(["mcp", verb]).args(agent.scope()).arg(SERVER).stdin(Stdio::null());
     if !command.is_empty() {
@@ -202,8 +217,13 @@ fn install(connection: &mut Connection) -> Result<()> {
 fn uninstall(agent: Agent, home: &Path, edit: Option<&Edit>) -> Result<()> {
     let file = agent.settings_file(home);
     let found = read_text(&file)?;
-    if agent.server_entry(home)?.is_some_and(|entry| entry.contains(CONNECTION_OPTION)) {
-        manage_server(agent, "remove", &[])?;
+    if agent.server_entry(home)?.is_some_and(|entry| entry.connection().is_some()) {
+        match require_program(agent) {
+            Ok(()) => manage_server(agent, "remove", &[])?,
+            Err(_) => {
+                warn(&format!("`{0}` is not installed. If it comes back, run `{0} mcp remove {SERVER}`.", agent.name()))
+            }
+        }
     }
     let Some(settings) = read_text(&file)? else { return Ok(()) };
     let restored = match edit {
@@ -213,5 +233,9 @@ fn uninstall(agent: Agent, home: &Path, edit: Option<&Edit>) -> Result<()> {
         None => agent.remove_settings(&settings, &settings),
     };
     let restored = restored.with_context(|| format!("cannot restore {}", file.display()))?;
-    if restored == settings { Ok(()) } else { files::rewrite(&file, &restored) }
+    write_settings(&file, &restored)
+}
+
+fn write_settings(file: &Path, text: &str) -> Result<()> {
+    if read_text(file)?.as_deref() == Some(text) { Ok(()) } else { files::rewrite(file, text) }
 }

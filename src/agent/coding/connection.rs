@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
 use super::{Agent, agent_named};
-use crate::agent::Client;
+use crate::agent::client::{Client, Refused, Unreachable};
 use crate::files;
 
 const FILE: &str = "connection.json";
@@ -60,12 +60,6 @@ pub fn read_json<T: DeserializeOwned>(file: &Path) -> Result<Option<T>> {
 }
 
 impl Connection {
-    /// Each settings folder of an agent has its own connection.
-    pub fn folder_of(agent: Agent, home: &Path) -> Result<PathBuf> {
-        let name = crate::keys::derived_id(agent.name(), &[&home.to_string_lossy()]);
-        Ok(crate::agent::state_folder()?.join(&name[..agent.name().len() + 9]))
-    }
-
     pub fn load(folder: &Path) -> Result<Option<Self>> {
         Ok(read_json(&folder.join(FILE))?.map(|connection| Self { folder: folder.into(), ..connection }))
     }
@@ -73,6 +67,14 @@ impl Connection {
     pub fn save(&self) -> Result<()> {
         files::private_folder(&self.conversations())?;
         files::write_private(&self.folder.join(FILE), &serde_json::to_string_pretty(self)?)
+    }
+
+    /// Removes only what `save` has made, since the agent's settings may have named any folder.
+    pub fn remove(&self) -> Result<()> {
+        std::fs::remove_file(self.folder.join(FILE))?;
+        std::fs::remove_dir_all(self.conversations())?;
+        let _ = std::fs::remove_dir(&self.folder);
+        Ok(())
     }
 
     pub fn conversations(&self) -> PathBuf {
@@ -85,6 +87,22 @@ impl Connection {
 
     pub fn client(&self) -> Result<Client> {
         Client::new(&self.url, &self.key, self.trusted.clone())
+    }
+
+    /// An error as the agent is told it, with what its user can do.
+    pub fn advice(&self, error: &anyhow::Error) -> String {
+        let connect = format!("`rookery connect {}`", self.agent);
+        match (error.downcast_ref(), Refused::status_of(error)) {
+            (Some(Unreachable(cause)), _) => {
+                format!(
+                    "{cause}. Ask the user to start it with `rookery serve`, or if it has moved to run {connect} again."
+                )
+            }
+            (_, Some(401 | 403)) => {
+                format!("{error:#} Running {connect} again renews this login and its scopes; ask the user.")
+            }
+            _ => format!("{error:#}"),
+        }
     }
 
     /// The words that run a command of this program on this connection.

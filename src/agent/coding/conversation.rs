@@ -5,6 +5,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
+use nix::sys::signal::kill;
+use nix::unistd::Pid;
 use rookery_actors::model::time::Moment;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
@@ -25,13 +27,20 @@ pub struct Conversation {
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub struct State {
     pub watches: Vec<Watch>,
-    /// The number of the one waiter that may wake the conversation.
-    pub waiter: Option<u64>,
-    /// Whether the agent has left the conversation, and has not come back to it.
-    pub is_closed: bool,
+    /// One for each process of the agent that has the conversation open. The last that still runs may wake it.
+    pub waiters: Vec<WaiterId>,
+    /// The process that has left the conversation last, unless it has come back.
+    pub left_by: Option<u32>,
     pub woken_at: Moment,
     /// The latest notice, until its events are settled.
     pub sent: Option<Sent>,
+}
+
+/// The ids of two processes: the agent's, and the waiter's own.
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+pub struct WaiterId {
+    pub agent: u32,
+    pub own: u32,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -44,6 +53,8 @@ pub struct Watch {
     pub wakes_per_hour: usize,
     /// Those of the last hour, oldest first.
     pub wakes: Vec<Moment>,
+    /// Whether its latest notice said that it is suspended.
+    pub is_suspended: bool,
 }
 
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
@@ -62,6 +73,18 @@ pub struct SentPart {
     pub receipt: Receipt,
     /// Where the notice says that the watch is over: the expiry that it had, which a renewal changes.
     pub ends: Option<Moment>,
+}
+
+impl State {
+    pub fn active_waiter(&self) -> Option<WaiterId> {
+        self.waiters.iter().copied().rfind(WaiterId::runs)
+    }
+}
+
+impl WaiterId {
+    pub fn runs(&self) -> bool {
+        kill(Pid::from_raw(self.own.cast_signed()), None).is_ok()
+    }
 }
 
 impl Watch {

@@ -4,6 +4,7 @@
 //! it in the conversation's file. A waiter holds those listeners, and turns their events into notices.
 
 mod claude;
+mod claude_settings;
 mod codex;
 mod connect;
 mod connection;
@@ -32,6 +33,23 @@ const CONNECTION_OPTION: &str = "--connection";
 
 type Agent = &'static dyn CodingAgent;
 
+#[derive(Default, serde::Deserialize)]
+#[serde(default)]
+struct ServerEntry {
+    command: String,
+    args: Vec<String>,
+}
+
+impl ServerEntry {
+    /// `None` for a server that `connect` has not made.
+    fn connection(&self) -> Option<PathBuf> {
+        match &self.args[..] {
+            [command, option, folder] if command == "mcp" && option == CONNECTION_OPTION => Some(folder.into()),
+            _ => None,
+        }
+    }
+}
+
 #[async_trait(?Send)]
 trait CodingAgent: Send + Sync {
     /// Its program, and its name in `rookery connect`.
@@ -46,12 +64,12 @@ trait CodingAgent: Send + Sync {
     fn settings_file(&self, home: &Path) -> PathBuf;
 
     /// The entry that its settings have for an MCP server named `SERVER`.
-    fn server_entry(&self, home: &Path) -> Result<Option<String>>;
+    fn server_entry(&self, home: &Path) -> Result<Option<ServerEntry>>;
 
     /// The words after `mcp add` and `mcp remove` that choose this user's settings.
     fn scope(&self) -> &'static [&'static str];
 
-    /// `settings` with the hooks and the approval of Rookery's tools.
+    /// `settings` with those of the hooks and of the approvals of Rookery's tools that it lacks.
     fn add_settings(&self, settings: &str, connection: &Connection) -> Result<String>;
 
     /// `settings` without what `add_settings` has added to `before`, and `mcp remove` leaves.

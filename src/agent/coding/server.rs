@@ -37,9 +37,11 @@ pub struct Mcp {
     key: Option<String>,
 }
 
+/// The connection is read for each call, since this process can outlast it.
 struct Server {
-    connection: Option<Connection>,
-    client: Option<Client>,
+    folder: Option<PathBuf>,
+    /// For a server without a connection.
+    reader: Option<Client>,
 }
 
 /// The text of the result of a request to the router's own tools.
@@ -59,16 +61,13 @@ pub async fn router_tools(client: &Client) -> Result<Vec<Value>> {
 
 impl Mcp {
     pub async fn run(self, target: &Target) -> Result<()> {
-        let connection = self.connection.as_deref().map(Connection::load).transpose()?.flatten();
-        let client = match (&connection, self.key.filter(|_| self.connection.is_none())) {
-            (Some(connection), _) => Some(connection.client()?),
-            (None, key) => key.map(|key| Client::connect_with(target, Some(&key))).transpose()?,
-        };
-        if let Some(connection) = connection.clone() {
+        let key = self.key.filter(|_| self.connection.is_none());
+        let reader = key.map(|key| Client::connect_with(target, Some(&key))).transpose()?;
+        let server = Server { folder: self.connection, reader };
+        if let Some(connection) = server.connection()? {
             let agent = connection.agent()?;
             actix_web::rt::spawn(async move { agent.beside_server(&connection).await });
         }
-        let server = Server { connection, client };
         let lines = stream::unfold(BufReader::new(tokio::io::stdin()).split(b'\n'), async |mut lines| {
             Some((lines.next_segment().await.ok()??, lines))
         });
@@ -83,6 +82,14 @@ impl Mcp {
 }
 
 impl Server {
+    fn connection(&self) -> Result<Option<Connection>> {
+        Ok(self.folder.as_deref().map(Connection::load).transpose()?.flatten())
+    }
+
+    fn client(&self, connection: Option<&Connection>) -> Result<Client> {
+        connection.map_or_else(|| self.reader.clone().context(NOT_CONNECTED), Connection::client)
+    }
+
     async fn respond(&self, line: &str) -> Option<String> {
         let error = |id: &Value, code, message: &str| {
             Some(json!({ "jsonrpc": "2.0", "id": id, "error": { "code": code, "message": message } }).to_string())
@@ -97,24 +104,30 @@ impl Server {
             "initialize" => initialize(params).to_string(),
             "ping" => "{}".into(),
             "tools/list" => json!({ "tools": self.tools().await }).to_string(),
-            "tools/call" => self.call(params).await.unwrap_or_else(|error| tool_result(&format!("{error:#}"), true)),
+            "tools/call" => {
+                let connection = self.connection().ok().flatten();
+                self.call(connection.as_ref(), params).await.unwrap_or_else(|error| {
+                    tool_result(&connection.map_or_else(|| format!("{error:#}"), |known| known.advice(&error)), true)
+                })
+            }
             _ => return error(id, -32601, "This server has no such method."),
         };
         Some(format!(r#"{{"jsonrpc":"2.0","id":{id},"result":{result}}}"#))
     }
 
     async fn tools(&self) -> Vec<Value> {
-        let current = async { router_tools(self.client.as_ref()?).await.ok() };
+        let connection = self.connection().ok().flatten();
+        let current = async { router_tools(&self.client(connection.as_ref()).ok()?).await.ok() };
         let current = tokio::time::timeout(LIST_TIMEOUT, current).await.ok().flatten();
-        let mut of_router = current.or_else(|| Some(self.connection.as_ref()?.tools.clone())).unwrap_or_default();
+        let mut of_router = current.or(connection.map(|connection| connection.tools)).unwrap_or_default();
         of_router.retain(|tool| tools::NAMES.iter().all(|name| tool["name"] != *name));
         tools::descriptions().into_iter().chain(of_router).collect()
     }
 
-    async fn call(&self, params: &Value) -> Result<String> {
-        let client = self.client.as_ref().context(NOT_CONNECTED)?;
+    async fn call(&self, connection: Option<&Connection>, params: &Value) -> Result<String> {
+        let client = &self.client(connection)?;
         if tools::NAMES.iter().any(|name| params["name"] == *name) {
-            let connection = self.connection.as_ref().context(NOT_CONNECTED)?;
+            let connection = connection.context(NOT_CONNECTED)?;
             return Ok(tool_result(&tools::call(connection, client, params).await?, false));
         }
         let params = json!({ "name": params["name"], "arguments": params["arguments"] });

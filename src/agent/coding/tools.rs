@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use rookery_actors::model::json::canonical;
+use rookery_actors::model::listener::stands_for;
 use rookery_actors::model::time::Moment;
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -88,7 +89,7 @@ pub async fn call(connection: &Connection, client: &Client, params: &Value) -> R
     match params["name"].as_str() {
         Some("watch") => watch(connection, client, &conversation, serde_path_to_error::deserialize(input)?).await,
         Some("unwatch") => unwatch(client, &conversation, serde_path_to_error::deserialize(input)?).await,
-        _ => watches(client, &conversation).await,
+        _ => watches(connection, client, &conversation).await,
     }
 }
 
@@ -116,7 +117,15 @@ async fn watch(
     let expires_at = now + expires_in;
     conversation.update(|state| {
         let wakes = state.watches.extract_if(.., |watch| watch.id == id).flat_map(|watch| watch.wakes).collect();
-        state.watches.push(Watch { id: id.into(), types: opened.types, arguments, expires_at, wakes_per_hour, wakes });
+        state.watches.push(Watch {
+            id: id.into(),
+            types: opened.types,
+            arguments,
+            expires_at,
+            wakes_per_hour,
+            wakes,
+            is_suspended: false,
+        });
     })?;
     for other in Conversation::all(connection) {
         let _ = other.end_watches(client, |watch| now.since(watch.expires_at) > KEPT_EXPIRED).await;
@@ -128,13 +137,10 @@ async fn watch(
 }
 
 async fn unwatch(client: &Client, conversation: &Conversation, input: UnwatchInput) -> Result<String> {
-    let patterns: Option<Vec<_>> =
-        input.name.as_deref().map(|name| type_list(name).into_iter().map(wildmatch::WildMatch::new).collect());
     let is_chosen = |watch: &Watch| {
-        let is_named =
-            |pattern: &wildmatch::WildMatch| watch.types.iter().chain([&watch.id]).any(|name| pattern.matches(name));
+        let is_named = |pattern: &&str| watch.types.iter().chain([&watch.id]).any(|name| stands_for(pattern, name));
         input.id.as_ref().is_none_or(|id| *id == watch.id)
-            && patterns.as_ref().is_none_or(|patterns| patterns.iter().any(is_named))
+            && input.name.as_ref().is_none_or(|name| type_list(name).iter().any(is_named))
             && input.arguments.as_ref().is_none_or(|arguments| *arguments == watch.arguments)
     };
     let ended = conversation.end_watches(client, is_chosen).await?;
@@ -144,11 +150,11 @@ async fn unwatch(client: &Client, conversation: &Conversation, input: UnwatchInp
     Ok(format!("Ended {}.", ended.join(", ")))
 }
 
-async fn watches(client: &Client, conversation: &Conversation) -> Result<String> {
+async fn watches(connection: &Connection, client: &Client, conversation: &Conversation) -> Result<String> {
     let describe = async |watch: Watch| {
         let taken = conversation.listener(client, &watch.id).take(&mut Batch::default(), 1).await;
         let status = match taken {
-            Err(error) => format!("not working: {error:#}"),
+            Err(error) => format!("not working: {}", connection.advice(&error)),
             Ok(()) if watch.expires_at <= Moment::now() => "expired".into(),
             Ok(()) if watch.may_wake_at() > Moment::now() => format!("at its cap until {}", watch.may_wake_at()),
             Ok(()) => "watching".into(),

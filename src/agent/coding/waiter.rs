@@ -10,7 +10,7 @@ use rookery_actors::model::time::Moment;
 use tokio::sync::Notify;
 
 use super::connection::Connection;
-use super::conversation::{Conversation, Sent, SentPart, State, Watch};
+use super::conversation::{Conversation, Sent, SentPart, State, WaiterId, Watch};
 use super::notice::{End, Notice, Part, due_at};
 use crate::agent::Client;
 use crate::agent::hold::{Hold, pause};
@@ -20,9 +20,10 @@ use crate::agent::listener::{BATCH_EVENTS, Batch, is_final};
 const TICK: Duration = Duration::from_millis(250);
 
 pub struct Waiter {
+    connection: Connection,
     conversation: Conversation,
     client: Client,
-    number: u64,
+    id: WaiterId,
     /// By watch.
     gathered: HashMap<String, Gathered>,
     changed: Rc<Notify>,
@@ -34,16 +35,19 @@ struct Gathered {
     hold: Hold,
     batch: Batch,
     end: Option<End>,
+    /// Whether the agent is still to be told that the watch is suspended.
+    is_newly_suspended: bool,
 }
 
 impl Gathered {
     fn has_news(&self) -> bool {
-        !self.batch.is_empty() || self.end.is_some()
+        !self.batch.is_empty() || self.end.is_some() || self.is_newly_suspended
     }
 
     /// Returns whether there is anything new.
     async fn look(&mut self, watch: &Watch, now: Moment) -> bool {
-        let before = (self.batch.events.len(), self.batch.truncated, self.end);
+        let before = (self.batch.events.len(), self.batch.truncated, self.end, self.is_newly_suspended);
+        self.is_newly_suspended = self.hold.is_suspended() && !watch.is_suspended && watch.may_wake_at() <= now;
         match self.end {
             // It was renewed meanwhile.
             Some(End::Expired) if now < watch.expires_at => self.end = None,
@@ -58,27 +62,35 @@ impl Gathered {
                 self.end = self.hold.look(&mut self.batch, limit).await.err().map(|_| End::Removed);
             }
         }
-        before != (self.batch.events.len(), self.batch.truncated, self.end)
+        before != (self.batch.events.len(), self.batch.truncated, self.end, self.is_newly_suspended)
     }
 }
 
 impl Waiter {
-    /// Takes the place of the conversation's earlier waiter, which then stops.
-    pub fn new(connection: &Connection, conversation: Conversation) -> Result<Self> {
-        let number = rand::random();
-        conversation.update(|state| state.waiter = (!state.is_closed).then_some(number))?;
-        let client = connection.client()?;
-        Ok(Self { conversation, client, number, gathered: HashMap::new(), changed: Rc::default(), news: None })
+    /// Takes the place of the earlier waiter of the agent's process, which then stops. Those of others stand by.
+    pub fn new(connection: &Connection, conversation: Conversation, agent: u32) -> Result<Self> {
+        let id = WaiterId { agent, own: std::process::id() };
+        conversation.update(|state| {
+            state.waiters.retain(|waiter| waiter.agent != agent && waiter.runs());
+            state.waiters.extend((state.left_by != Some(agent)).then_some(id));
+        })?;
+        let (client, connection) = (connection.client()?, connection.clone());
+        Ok(Self { connection, conversation, client, id, gathered: HashMap::new(), changed: Rc::default(), news: None })
     }
 
-    /// `None` once there is no watch, or another waiter. The events of a notice come again unless its `Sent` is
-    /// marked as received.
+    /// `None` once there is no watch, or this waiter is replaced. The events of a notice come again unless its `Sent`
+    /// is marked as received.
     pub async fn next(&mut self) -> Result<Option<Notice>> {
         loop {
             let state = self.conversation.read()?;
-            if state.waiter != Some(self.number) {
+            if !state.waiters.contains(&self.id) {
                 return Ok(None);
+            } else if state.active_waiter() != Some(self.id) {
+                self.gathered.clear();
+                tokio::time::sleep(TICK).await;
+                continue;
             }
+            self.follow_connection()?;
             self.hold_all(&state);
             match &state.sent {
                 Some(sent) if sent.is_received || sent.lost_at.is_some_and(|at| at <= Moment::now()) => {
@@ -97,13 +109,24 @@ impl Waiter {
         }
     }
 
+    /// `rookery connect` may have run again, with another address or key.
+    fn follow_connection(&mut self) -> Result<()> {
+        let is_other = |new: &Connection| (&new.url, &new.key) != (&self.connection.url, &self.connection.key);
+        if let Some(new) = Connection::load(&self.connection.folder)?.filter(is_other) {
+            self.client = new.client()?;
+            self.connection = new;
+            self.gathered.clear();
+        }
+        Ok(())
+    }
+
     fn hold_all(&mut self, state: &State) {
         self.gathered.retain(|id, _| state.watches.iter().any(|watch| watch.id == *id));
         for watch in &state.watches {
             self.gathered.entry(watch.id.clone()).or_insert_with(|| {
                 let listener = self.conversation.listener(&self.client, &watch.id);
                 let hold = Hold::keep(listener, None, self.changed.clone(), |_| {});
-                Gathered { hold, batch: Batch::default(), end: None }
+                Gathered { hold, batch: Batch::default(), end: None, is_newly_suspended: false }
             });
         }
     }
@@ -126,10 +149,11 @@ impl Waiter {
         let now = Moment::now();
         self.news = None;
         self.conversation.update(|state| {
-            let mut parts = Vec::new();
-            for watch in state.watches.iter_mut().filter(|_| state.waiter == Some(self.number)) {
+            let (mut parts, is_active) = (Vec::new(), state.active_waiter() == Some(self.id));
+            for watch in state.watches.iter_mut().filter(|_| is_active) {
                 if let Some(gathered) = self.gathered.get_mut(&watch.id).filter(|gathered| gathered.has_news()) {
                     watch.count_wake(now);
+                    watch.is_suspended = std::mem::take(&mut gathered.is_newly_suspended);
                     let (batch, end) = (std::mem::take(&mut gathered.batch), gathered.end.take());
                     parts.push(Part { watch: watch.clone(), batch, end });
                 }
