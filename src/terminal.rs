@@ -24,7 +24,13 @@ pub fn warn(text: &str) {
 /// Spells out what a terminal would obey, in JSON's way, so that JSON stays the same JSON.
 pub fn printable(text: &str) -> String {
     let is_obeyed = |c: char| c.is_control() || matches!(c, '\u{202a}'..='\u{202e}' | '\u{2066}'..='\u{2069}');
-    text.chars().map(|c| if is_obeyed(c) { format!("\\u{:04x}", c as u32) } else { c.into() }).collect()
+    let (mut shown, mut copied) = (String::with_capacity(text.len()), 0);
+    for (at, obeyed) in text.char_indices().filter(|(_, c)| is_obeyed(*c)) {
+        shown.push_str(&text[copied..at]);
+        shown.push_str(&format!("\\u{:04x}", obeyed as u32));
+        copied = at + obeyed.len_utf8();
+    }
+    shown + &text[copied..]
 }
 
 /// JSON text on one line.

@@ -1,4 +1,6 @@
 import assert from "node:assert/strict";
+import { spawn } from "node:child_process";
+import { once } from "node:events";
 import { test } from "node:test";
 import { BINARY, browse, launch, picture, until } from "./support.js";
 
@@ -61,6 +63,28 @@ test("the dashboard of `rookery demo --keep`", async (t) => {
     await picture(page, "event");
   });
 
+  await t.test("a listener shows what it gave up, and takes that again", async () => {
+    const name = "<b>triage</b> of the orders that come in overnight";
+    const words = ["listen", "order.*", "--name", name, "--exec", "exit 3", "--retry-delays", "none", "--count", "1"];
+    const env = {
+      PATH: process.env.PATH,
+      ROOKERY_URL: new URL(told.Dashboard).origin,
+      ROOKERY_ADMIN_KEY: told["Admin key"],
+    };
+    await once(spawn(BINARY, words, { env, stdio: "ignore" }), "exit");
+    await go("Listeners");
+    await picture(page, "listeners");
+    await page.getByRole("link", { name }).click();
+    assert.match(await page.textContent("main"), /Given up: 1.*exit status: 3/s);
+    await picture(page, "listener");
+    await page.locator("tbody a").first().click();
+    assert.match(await page.textContent("main"), /Listeners: 1.*given up/s);
+    await go("Listeners");
+    await page.getByRole("link", { name }).click();
+    await press("Redeliver all that were given up");
+    assert.equal(await status(), "Events to be sent again: 1.");
+  });
+
   await t.test("a login is made, and a webhook deleted", async () => {
     await go("Logins");
     await page.getByLabel("Name", { exact: true }).fill("new agent");
@@ -86,7 +110,7 @@ test("the dashboard of `rookery demo --keep`", async (t) => {
       await go(name);
       await fits(name);
       if (name === "Webhooks") await picture(page, "phone");
-      if (["Webhooks", "Events"].includes(name)) await page.locator("tbody a").first().click();
+      if (["Webhooks", "Listeners", "Events"].includes(name)) await page.locator("tbody a").first().click();
       await fits(`one of ${name}`);
     }
     assert.deepEqual([...origins], [new URL(told.Dashboard).origin]);
