@@ -58,6 +58,7 @@ pub fn subscription(number: u8, url: &str) -> Subscription {
         lease_end: Moment::now() + Duration::from_secs(3600),
         start: 0,
         status: Status::Active,
+        pause: Default::default(),
         schema_version: 0,
     }
 }

@@ -16,3 +16,4 @@ pub mod subscription;
 pub mod supervisor;
 #[cfg(test)]
 mod testing;
+pub mod troubles;

@@ -34,6 +34,7 @@ pub struct Metrics {
     pub restarts: Counter,
     pub history_dropped: Counter,
     pub listener_give_ups: Counter,
+    pub derived: Counter,
 }
 
 impl Metrics {
@@ -57,6 +58,7 @@ impl Metrics {
             restarts: Counter::default(),
             history_dropped: Counter::default(),
             listener_give_ups: Counter::default(),
+            derived: Counter::default(),
         };
         metrics.backlog_exact.set(1);
         metrics.deliveries_exact.set(1);
@@ -92,6 +94,7 @@ impl Metrics {
             "Events that the clients of listeners gave up",
             metrics.listener_give_ups.clone(),
         );
+        registry.register("derived_events", "Views and digests that this router has made", metrics.derived.clone());
         metrics
     }
 

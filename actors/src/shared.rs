@@ -15,6 +15,7 @@ use crate::ownership::Ownership;
 use crate::reader::Reader;
 use crate::store::{Directory, StateStore, StoreError};
 use crate::supervisor::Supervisor;
+use crate::troubles::Troubles;
 
 /// History entries that may wait to be written: some seconds at full speed.
 const JOURNAL: usize = 400_000;
@@ -28,6 +29,7 @@ pub struct Shared {
     pub metrics: Metrics,
     pub ownership: Ownership,
     pub supervisor: Supervisor,
+    pub troubles: Troubles,
     /// Why routing waits, while it does.
     pub routing_error: Mutex<Option<StoreError>>,
     /// Actors whose row has changed though nothing was routed to them. Each is here at most once.

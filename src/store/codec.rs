@@ -17,13 +17,14 @@ const HISTORY_ENTRIES: usize = 440;
 
 /// The whole record is encrypted, since a callback's URL can be a credential too.
 pub fn seal_subscription(sealer: &Sealer, record: &Subscription) -> Result<Vec<u8>> {
-    Ok(sealer.seal(&record.id.0, &postcard::to_stdvec(&(record, record.schema_version))?))
+    Ok(sealer.seal(&record.id.0, &postcard::to_stdvec(&(record, record.schema_version, &record.pause))?))
 }
 
 pub fn open_subscription(sealer: &Sealer, id: SubscriptionId, sealed: &[u8]) -> Result<Subscription> {
     let bytes = sealer.open(&id.0, sealed).with_context(|| format!("the stored record of {id} is damaged"))?;
     let (record, rest) = postcard::take_from_bytes(&bytes)?;
-    Ok(Subscription { schema_version: if rest.is_empty() { 0 } else { postcard::from_bytes(rest)? }, ..record })
+    let (schema_version, pause) = if rest.is_empty() { Default::default() } else { postcard::from_bytes(rest)? };
+    Ok(Subscription { schema_version, pause, ..record })
 }
 
 /// Packs consecutive events into blocks, and hands over each with the events in it.

@@ -25,6 +25,7 @@ pub fn progress_of_format_1(bytes: &[u8]) -> Result<Progress> {
         retries: old.retries,
         lost: old.lost,
         streak: (old.failures_in_a_row > 0).then(|| Streak { failures: old.failures_in_a_row, ..Streak::default() }),
+        ..Progress::default()
     })
 }
 

@@ -8,6 +8,7 @@ use serde_json::{Value, json};
 use sha2::{Digest, Sha256};
 use wildmatch::WildMatch;
 
+use crate::model::budget::Budget;
 use crate::model::catalog::{Catalog, EventType};
 use crate::model::cursor::Position;
 use crate::model::event::Event;
@@ -15,6 +16,7 @@ use crate::model::json::excerpt;
 use crate::model::login::Login;
 use crate::model::refusal::Refusal;
 use crate::model::selector::Selector;
+use crate::model::subscription::Pause;
 use crate::model::time::Moment;
 
 pub const ID_PREFIX: &str = "lsn_";
@@ -41,6 +43,9 @@ pub struct Listener {
     pub used_at: Moment,
     /// Of the events that its client is still trying.
     pub failure: Option<(RangeInclusive<Position>, Failure)>,
+    pub pause: Pause,
+    /// Each event that its place passes spends of it.
+    pub budget: Budget,
 }
 
 /// A type, with arguments for its filters.
@@ -117,6 +122,12 @@ impl Listener {
             self.failure = None;
         }
         self
+    }
+
+    /// Where its login has a budget: how many events may come now, and from when one may if that is none.
+    pub fn wakes_left(&self, selectors: &[Selector], now: Moment) -> Option<(u64, Moment)> {
+        let per_hour = selectors.first()?.wakes_per_hour()?;
+        Some((self.budget.left(per_hour, now), self.budget.next_at(per_hour)))
     }
 
     /// The id of its login, or of the one that stands for its workspace's operators.

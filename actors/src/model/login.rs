@@ -27,6 +27,12 @@ pub struct Login {
     /// For a client that does not say which it speaks.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub dialect: Option<Dialect>,
+    /// The actors whose events do not wake it.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub acts_as: Vec<String>,
+    /// For each of its webhooks and listeners.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub wakes_per_hour: Option<u32>,
     pub created_at: Moment,
     /// For an OAuth grant: the login whose key made it, and beyond which it never reaches.
     pub parent: Option<String>,
@@ -118,6 +124,16 @@ impl Login {
                 )));
             }
         }
-        Ok(selector)
+        Ok(self.with_rules(selector))
+    }
+
+    /// The selector as it wakes this login.
+    pub fn with_rules(&self, selector: Selector) -> Selector {
+        selector.with_rules(&self.acts_as, self.wakes_per_hour)
+    }
+
+    /// Whether its selectors can change while its subscriptions' records do not.
+    pub fn shapes_selectors(&self) -> bool {
+        !self.only.is_empty() || !self.acts_as.is_empty() || self.wakes_per_hour.is_some()
     }
 }

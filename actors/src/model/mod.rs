@@ -1,8 +1,10 @@
 //! Plain data and pure functions, on which everything else builds.
 
+pub mod budget;
 pub mod catalog;
 pub mod count;
 pub mod cursor;
+pub mod derived;
 pub mod dialect;
 pub mod error;
 pub mod event;

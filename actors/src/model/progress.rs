@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use crate::model::budget::Budget;
 use crate::model::count::Count;
 use crate::model::cursor::Position;
 use crate::model::failure::Failure;
@@ -18,6 +19,7 @@ pub struct Progress {
     /// The first and last position of the events given up that no `gap` has reported.
     pub lost: Option<(Position, Position)>,
     pub streak: Option<Streak>,
+    pub budget: Budget,
 }
 
 impl Progress {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde_json::Value;
 
-use crate::model::catalog::{Catalog, EventType, Filter, Op, Term};
+use crate::model::catalog::{Catalog, EventType, Filter, Op, Pattern, Term};
 use crate::model::event::Event;
 use crate::model::key::Key;
 use crate::model::limits::ARGUMENT_BYTES;
@@ -17,18 +17,29 @@ pub struct Selector {
     pub workspace: Box<str>,
     pub kind: Arc<EventType>,
     conditions: Box<[Condition]>,
+    rules: Option<Arc<WakeRules>>,
+}
+
+/// What a login has set for all that wakes it.
+#[derive(Debug)]
+struct WakeRules {
+    /// The actors whose events are its own.
+    own: Vec<Term>,
+    per_hour: Option<u32>,
 }
 
 #[derive(Clone, Debug)]
 struct Condition {
     filter: usize,
     given: Box<[Term]>,
+    /// For a filter that reads text.
+    pattern: Option<Box<Pattern>>,
 }
 
 impl Condition {
     fn new<'a>(filter: usize, values: impl IntoIterator<Item = &'a Value>) -> Self {
         let given: BTreeSet<Term> = values.into_iter().map(|value| json::canonical(value).into()).collect();
-        Self { filter, given: given.into_iter().collect() }
+        Self { filter, given: given.into_iter().collect(), pattern: None }
     }
 }
 
@@ -43,6 +54,15 @@ pub enum Miss<'a> {
 impl Selector {
     /// Checks `arguments` against the type's filters.
     pub fn new(workspace: &str, kind: &Arc<EventType>, arguments: &Value) -> Result<Self, Refusal> {
+        Self::checked(workspace, kind, arguments, true)
+    }
+
+    /// For `takes_anywhere`. It need not give the filters that clients must.
+    pub fn condition(kind: &Arc<EventType>, arguments: &Value) -> Result<Self, Refusal> {
+        Self::checked("", kind, arguments, false)
+    }
+
+    fn checked(workspace: &str, kind: &Arc<EventType>, arguments: &Value, is_client: bool) -> Result<Self, Refusal> {
         let invalid = |message| Err(Refusal::Invalid(message));
         let Some(members) = arguments.as_object() else {
             return invalid("`arguments` must be an object of filter names and values".into());
@@ -66,9 +86,17 @@ impl Selector {
             if !matches!(op, Op::Min | Op::Max) && values.iter().any(has_lost_digits) {
                 return invalid(format!("`arguments.{name}` is an integer beyond 64 bits; filter on it as a string"));
             }
-            conditions.push(Condition::new(index, values));
+            let pattern = match (op, argument.as_str()) {
+                (Op::Contains, Some(text)) => Ok(Some(Pattern::contains(text))),
+                (Op::Glob, Some(text)) => Pattern::glob(text).map(Some),
+                _ if op.reads_text() => Err("must be one string".into()),
+                _ => Ok(None),
+            };
+            let pattern = pattern.map_err(|fault| Refusal::Invalid(format!("`arguments.{name}` {fault}")))?;
+            conditions.push(Condition { pattern: pattern.map(Box::new), ..Condition::new(index, values) });
         }
-        if let Err(error) = kind.input.validate(arguments) {
+        let counts = |error: &jsonschema::ValidationError| is_client || !error.instance_path().as_str().is_empty();
+        if let Some(error) = kind.input.iter_errors(arguments).find(counts) {
             let complaint = json::shorten(&error.to_string(), 300).into_owned();
             return invalid(format!(
                 "arguments{}: {complaint}; see the inputSchema of {} in events/list",
@@ -76,7 +104,7 @@ impl Selector {
                 kind.name
             ));
         }
-        Ok(Self { workspace: workspace.into(), kind: kind.clone(), conditions: conditions.into() })
+        Ok(Self { workspace: workspace.into(), kind: kind.clone(), conditions: conditions.into(), rules: None })
     }
 
     /// The selector of a stored subscription, if the catalog still allows it.
@@ -98,6 +126,7 @@ impl Selector {
             workspace: workspace.into(),
             kind: kind.clone(),
             conditions: pins.iter().map(condition).collect::<Result<_, &str>>()?,
+            rules: None,
         })
     }
 
@@ -109,6 +138,33 @@ impl Selector {
         Some(Self { conditions: self.conditions.iter().cloned().chain([condition]).collect(), ..self.clone() })
     }
 
+    /// Leaves out the events of these actors, and carries a limit on wakes. A name may spell a number.
+    pub fn with_rules(self, acts_as: &[String], per_hour: Option<u32>) -> Self {
+        let terms = |name: &String| [Some(json::quote(name)), name.parse::<i128>().is_ok().then(|| name.clone())];
+        let own: Vec<_> = acts_as.iter().flat_map(terms).flatten().map(Into::into).collect();
+        let rules = (!own.is_empty() || per_hour.is_some()).then(|| Arc::new(WakeRules { own, per_hour }));
+        Self { rules, ..self }
+    }
+
+    /// For reading, which wakes nobody.
+    pub fn without_rules(self) -> Self {
+        Self { rules: None, ..self }
+    }
+
+    pub fn wakes_per_hour(&self) -> Option<u32> {
+        self.rules.as_ref()?.per_hour
+    }
+
+    /// Whether its login alone has caused the event.
+    pub fn is_own(&self, event: &Event) -> bool {
+        let Some(rules) = self.rules.as_ref().filter(|rules| !rules.own.is_empty()) else { return false };
+        event.actors(&self.kind).is_some_and(|actors| actors.iter().all(|actor| rules.own.contains(actor)))
+    }
+
+    pub fn reads_text(&self) -> bool {
+        self.conditions.iter().any(|condition| condition.pattern.is_some())
+    }
+
     /// The filters that were given, each with its values.
     pub fn conditions(&self) -> impl Iterator<Item = (&Filter, &[Term])> {
         self.conditions.iter().map(|condition| (&self.kind.filters[condition.filter], &*condition.given))
@@ -116,7 +172,12 @@ impl Selector {
 
     /// A test event matches nothing: it goes only to the subscription that it was made for.
     pub fn matches(&self, event: &Event) -> bool {
-        !event.is_test && self.covers(event)
+        !event.is_test && self.covers(event) && !self.is_own(event)
+    }
+
+    /// Whether a whole event of any workspace has its type and passes its filters.
+    pub fn takes_anywhere(&self, event: &Event) -> bool {
+        self.kind.name == event.name && !event.is_test && !event.is_damaged() && self.failed_filter(event).is_none()
     }
 
     pub fn covers(&self, event: &Event) -> bool {
@@ -134,12 +195,19 @@ impl Selector {
         } else if event.is_damaged() {
             None
         } else {
-            self.conditions()
-                .find(|(filter, given)| {
-                    !event.values(&filter.field).is_some_and(|found| filter.op.holds(&found, given))
-                })
-                .map(|(filter, given)| Miss::Filter(filter, given))
+            self.failed_filter(event)
         }
+    }
+
+    pub fn failed_filter(&self, event: &Event) -> Option<Miss<'_>> {
+        self.conditions.iter().find_map(|Condition { filter, given, pattern }| {
+            let filter = &self.kind.filters[*filter];
+            let holds = match pattern {
+                Some(pattern) => event.has_text(&filter.field, pattern),
+                None => event.values(&filter.field).is_some_and(|found| filter.op.holds(&found, given)),
+            };
+            (!holds).then_some(Miss::Filter(filter, given))
+        })
     }
 
     /// One or more sets of keys. Every matching event has a key in each set, so any one set finds them all.

@@ -39,6 +39,8 @@ use crate::supervisor::Watched;
 const STEP_WORK: usize = 50_000;
 /// So many values in an event's filtered fields make each check cost one more.
 const VALUES_PER_CHECK: usize = 16;
+/// And so many bytes of its payload, for a filter that reads text.
+const TEXT_BYTES_PER_CHECK: usize = 2048;
 
 /// Lets other threads reach an actor without going through the registry's mailbox.
 #[derive(Clone, Default)]
@@ -181,13 +183,15 @@ impl Registry {
     /// Adds the members that have their first match of this step to `hit`, and returns the work done.
     fn find_matches(&mut self, event: &Event, hit: &mut Vec<Slot>) -> usize {
         let mut checks = 1;
+        let cost =
+            |selector: &Selector| 1 + if selector.reads_text() { event.data.len() / TEXT_BYTES_PER_CHECK } else { 0 };
         self.index.visit(event, |slot| {
             let member = &mut self.members[slot as usize];
             if member.matches(event) {
                 hit.extend(member.matched.is_empty().then_some(slot));
                 member.matched.push(event.position);
             }
-            checks += 1;
+            checks += member.live.selector.as_ref().map_or(1, cost);
         });
         self.parked.count(event, |slot| self.members[slot as usize].matches(event));
         self.stream_index.visit(event, |slot| {
@@ -195,7 +199,7 @@ impl Registry {
             if selector.matches(event) {
                 wake.notify_one();
             }
-            checks += 1;
+            checks += cost(selector);
         });
         checks * (1 + event.listed_values() / VALUES_PER_CHECK)
     }

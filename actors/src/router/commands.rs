@@ -21,6 +21,7 @@ use crate::registry::{Actors, Matching, Registry};
 use crate::shared::Shared;
 use crate::store::StoreResult;
 use crate::subscription::{Mail, Report};
+use crate::troubles::Trouble;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Command {
@@ -69,6 +70,14 @@ pub enum Command {
     },
     /// To every router: which of these listeners a client holds there.
     HeldListeners(Vec<String>),
+    /// To every router: which of these subscriptions are not healthy.
+    Troubles(Vec<SubscriptionId>),
+    /// To every router: its first `limit` subscriptions with this trouble.
+    Troubled {
+        trouble: Trouble,
+        after: Option<SubscriptionId>,
+        limit: usize,
+    },
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -84,6 +93,7 @@ pub enum Reply {
     Notices(Vec<Notice>),
     Held(Held),
     Listeners(Vec<String>),
+    Troubles(Vec<(SubscriptionId, Trouble)>),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -160,6 +170,10 @@ impl Commands {
                 Reply::Nothing
             }
             Command::HeldListeners(ref listeners) => Reply::Listeners(self.holds.held(listeners)),
+            Command::Troubles(ref ids) => Reply::Troubles(self.shared.troubles.of(ids)),
+            Command::Troubled { trouble, after, limit } => {
+                Reply::Ids(self.shared.troubles.first(trouble, after, limit))
+            }
             Command::Notices => Reply::Notices(self.notices.list()),
             Command::Ended { id, ref workspace, limit } => {
                 Reply::Ended(self.endings.list(id, workspace.as_deref(), limit))

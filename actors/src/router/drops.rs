@@ -27,6 +27,7 @@ const QUEUED: usize = 10_000;
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Unsettled {
     generation: u64,
+    login: Box<str>,
     workspace: Box<str>,
     name: Box<str>,
     arguments: Box<str>,
@@ -43,6 +44,7 @@ impl Unsettled {
         (record.status == Status::Active).then(|| {
             Box::new(Self {
                 generation: record.generation,
+                login: record.login.clone(),
                 workspace: record.workspace.clone(),
                 name: record.name.clone(),
                 arguments: record.arguments.clone(),
@@ -87,7 +89,7 @@ impl Drops {
         let drops = self.clone();
         actix_rt::spawn(async move {
             let _held = (place, drops.reading.lock().await);
-            let count = drops.count_in_log(&selector, &unsettled, head).await;
+            let count = drops.count_in_log(selector, &unsettled, head).await;
             drops.shared.metrics.count_drops(Verdict::Dropped, count.unwrap_or(Count::at_least(known.value)));
         });
     }
@@ -103,7 +105,8 @@ impl Drops {
     }
 
     /// `None` if the log cannot be read.
-    async fn count_in_log(&self, selector: &Selector, unsettled: &Unsettled, head: Position) -> Option<Count> {
+    async fn count_in_log(&self, selector: Selector, unsettled: &Unsettled, head: Position) -> Option<Count> {
+        let selector = &self.shared.directory.with_rules_of(&unsettled.login, selector).await.ok()?;
         let (reader, waiting) = (&self.shared.reader, &unsettled.waiting);
         let after = waiting.uncounted_after(waiting.count);
         let through = match unsettled.lease_end {

@@ -3,6 +3,7 @@
 mod background;
 mod catalogs;
 mod commands;
+pub mod derive;
 mod drops;
 mod endings;
 mod judge;
@@ -95,6 +96,7 @@ impl Router {
         let Parts { settings, catalog, log, state, dialer, metrics, supervisor, peers } = parts;
         let directory = Directory(state.clone());
         catalogs::recover_layouts(&directory, &*log).await?;
+        derive::place_new(&directory, &*log, &catalog).await?;
         let catalogs = Arc::new(Catalogs::new(with_history(&directory, catalog).await?));
         let routed = state.routed().await?;
         let cores = std::thread::available_parallelism().map_or(1, usize::from);
@@ -109,6 +111,7 @@ impl Router {
             ownership: Ownership::new(),
             changed: Default::default(),
             journal: Default::default(),
+            troubles: Default::default(),
             routing_error: Default::default(),
             supervisor: supervisor.clone(),
             settings,
@@ -179,6 +182,11 @@ impl Router {
             listeners: listeners.clone(),
             registry,
         };
+        let deriving = (supervisor.clone(), shared.clone(), catalogs.clone());
+        arbiters[cores - 1].spawn_fn(move || {
+            let (supervisor, shared, catalogs) = deriving;
+            actix_rt::spawn(supervisor.task("derived types", derive::run(shared, catalogs)));
+        });
         arbiters[0].spawn_fn(move || drop(actix_rt::spawn(supervisor.task("maintenance", maintenance.run(overs)))));
         Ok(Self { subscriptions, logins, streams, listeners, commands, owner, recorder, notices, shared, catalogs })
     }

@@ -14,6 +14,7 @@ use tokio::sync::{Mutex, oneshot};
 
 use super::background::{CHANGES_AT_ONCE, change_all, detached};
 use super::catalogs::{Catalogs, with_history};
+use super::derive;
 use super::drops::{Drops, Unsettled};
 use super::endings::Endings;
 use super::judge::{Judgement, Occasion, judge};
@@ -78,6 +79,7 @@ impl Owner {
             let _reloading = owner.reloading.lock().await;
             let old = catalogs.for_sources.borrow().clone();
             let new = with_history(&shared.directory, catalog.unwrap_or_else(|| Catalog::clone(&old))).await?;
+            derive::place_new(&shared.directory, &*shared.reader.log, &new).await?;
             let is_same = |name: &String| match (old.get(name), new.get(name)) {
                 (Ok(old), Ok(new)) => old.definition == new.definition && old.layouts == new.layouts,
                 _ => false,
@@ -243,9 +245,8 @@ impl Owner {
         let (catalog, mut logins, mut stale) = (self.catalogs.for_selectors.load_full(), HashMap::new(), Vec::new());
         for Saved { subscription: record, .. } in self.shared.state.saved_in(self.routing().await?.partitions).await? {
             let login = self.login_of(&record, &mut logins).await?;
-            // A pin is part of the selector, and can change while the record does not.
             let is_current = running.remove(&record.id) == Some(record.revision)
-                && login.is_none_or(|login| login.only.is_empty())
+                && login.is_none_or(|login| !login.shapes_selectors())
                 && matches!(judge(&record, login, &catalog, Occasion::Routine, Moment::now()), Judgement::Run(_));
             stale.extend((!is_current).then_some(record.id));
         }

@@ -1,5 +1,6 @@
 //! Makes, renews and ends webhook subscriptions.
 
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -21,13 +22,14 @@ use crate::model::login::{Client, Login};
 use crate::model::refusal::Refusal;
 use crate::model::secret::SigningSecret;
 use crate::model::selector::Selector;
-use crate::model::subscription::{Status, Subscription, SubscriptionId, tag};
+use crate::model::subscription::{Status, Subscription, SubscriptionId, Switch, tag};
 use crate::model::time::Moment;
 use crate::model::url::CallbackUrl;
 use crate::reader::Resume;
 use crate::shared::Shared;
 use crate::store::{Record, Saved, StoreResult, SubscriptionWrite, Written};
 use crate::subscription::Report;
+use crate::troubles::Trouble;
 
 /// With its login, this is all that tells one subscription from another.
 pub struct Identity {
@@ -175,6 +177,7 @@ impl Subscriptions {
                     start: start.position,
                     status: Status::Active,
                     schema_version: selector.kind.schema_version,
+                    pause: Default::default(),
                 };
                 (record, start.truncated)
             }
@@ -256,6 +259,51 @@ impl Subscriptions {
     /// Ends a subscription for an operator, and returns whether there was one.
     pub async fn delete(self: &Arc<Self>, id: SubscriptionId) -> StoreResult<bool> {
         self.end(id, true).await
+    }
+
+    /// Pauses or resumes a subscription for an operator, and returns whether there was one.
+    pub async fn switch(self: &Arc<Self>, id: SubscriptionId, switch: Switch) -> StoreResult<bool> {
+        let this = self.clone();
+        detached(async move {
+            let is_live = |saved: &Saved| saved.subscription.is_live(Moment::now());
+            while let Some(saved) = this.shared.state.saved(id).await?.filter(is_live) {
+                let old = saved.subscription.clone();
+                let mut new = Subscription { revision: rand::random(), ..Subscription::clone(&old) };
+                let mut dropped = None;
+                new.pause.is_on = switch == Switch::Pause;
+                if switch == Switch::SkipBacklog {
+                    new.generation = rand::random();
+                    new.start = this.shared.reader.log.bounds().await?.head;
+                    new.pause.skip(old.start + 1..=new.start);
+                    dropped = Unsettled::of(saved);
+                }
+                let write = SubscriptionWrite { id, old: Some(old.revision), new: Some(new.into()), limit: u64::MAX };
+                if this.write(write).await? == Written::Done {
+                    return this.refresh(id, dropped).await.map(|_| true);
+                }
+            }
+            Ok(false)
+        })
+        .await
+    }
+
+    /// Those of these subscriptions that are not healthy.
+    pub async fn troubles(&self, ids: Vec<SubscriptionId>) -> StoreResult<HashMap<SubscriptionId, Trouble>> {
+        let replies = self.commands.ask_all(Command::Troubles(ids)).await?.into_iter();
+        Ok(replies.flat_map(|reply| if let Reply::Troubles(found) = reply { found } else { vec![] }).collect())
+    }
+
+    /// The first `limit` subscriptions with this trouble, in the order of their ids.
+    pub async fn troubled(
+        &self,
+        trouble: Trouble,
+        after: Option<SubscriptionId>,
+        limit: usize,
+    ) -> StoreResult<Vec<SubscriptionId>> {
+        let replies = self.commands.ask_all(Command::Troubled { trouble, after, limit }).await?.into_iter();
+        let ids: BTreeSet<_> =
+            replies.flat_map(|reply| if let Reply::Ids(ids) = reply { ids } else { vec![] }).collect();
+        Ok(ids.into_iter().take(limit).collect())
     }
 
     /// The subscriptions that the catalog does not allow, and that wait for it to change or for `end_held`.

@@ -7,6 +7,7 @@ use serde::de::DeserializeOwned;
 
 use super::{Document, DocumentWrite, StateStore, StoreError, StoreResult};
 use crate::model::login::Login;
+use crate::model::selector::Selector;
 
 pub trait Record: Serialize + DeserializeOwned {
     const KIND: &str;
@@ -84,12 +85,20 @@ impl Directory {
         }
     }
 
+    /// A stored selector as it wakes its login.
+    pub async fn with_rules_of(&self, login: &str, selector: Selector) -> StoreResult<Selector> {
+        Ok(self.login(login).await?.unwrap_or_default().with_rules(selector))
+    }
+
     /// A stored login as it counts now: `None` once revoked, and never with more than its parent has.
     pub async fn effective(&self, mut login: Login) -> StoreResult<Option<Login>> {
         if let Some(parent) = &login.parent {
             let Some(parent) = self.get::<Login>(parent).await? else { return Ok(None) };
             login.scopes.retain(|scope| parent.holds(scope));
             login.only = parent.only;
+            login.acts_as.retain(|name| !parent.acts_as.contains(name));
+            login.acts_as.extend(parent.acts_as);
+            login.wakes_per_hour = login.wakes_per_hour.into_iter().chain(parent.wakes_per_hour).min();
             login.dialect = login.dialect.or(parent.dialect);
         }
         Ok(Some(login).filter(|login| !login.is_revoked()))

@@ -29,6 +29,7 @@ use crate::model::subscription::{Status, Subscription, SubscriptionId};
 use crate::model::time::Moment;
 use crate::shared::Shared;
 use crate::store::{Row, Saved};
+use crate::troubles::Trouble;
 
 /// Far beyond any lease that needs precision, and within what a timer takes.
 const LONGEST_SLEEP: Duration = Duration::from_secs(30 * 24 * 3600);
@@ -121,6 +122,8 @@ pub struct SubscriptionActor {
     is_watched: bool,
     has_row: bool,
     is_over: bool,
+    /// What operators have been told.
+    trouble: Option<Trouble>,
     /// Taken when the actor is told to stop, so it is still here only after a panic.
     guard: Option<(Arc<Recipient<Died>>, u64)>,
 }
@@ -149,6 +152,7 @@ impl SubscriptionActor {
             is_watched,
             has_row: is_watched,
             is_over: false,
+            trouble: None,
             guard: Some(guard),
         };
         actor.update(live);
@@ -163,9 +167,18 @@ impl SubscriptionActor {
         self.machine.lease_end = live.record.lease_end;
         self.machine.reports_gaps = live.record.dialect.sends_control_bodies()
             && live.selector.as_ref().map_or(live.is_held(), |selector| selector.kind.replay);
+        self.machine.is_paused = live.record.pause.is_on && live.record.status == Status::Active;
+        self.machine.wakes_per_hour = live.selector.as_ref().and_then(Selector::wakes_per_hour);
         self.machine.backlog.set_held(live.is_held());
         self.is_over = false;
         self.sender.live.replace(live);
+    }
+
+    fn tell_trouble(&mut self, trouble: Option<Trouble>) {
+        if let Some((_, incarnation)) = self.guard.as_ref().filter(|_| trouble != self.trouble) {
+            self.sender.shared.troubles.set(self.id(), *incarnation, trouble);
+            self.trouble = trouble;
+        }
     }
 
     fn changed(&mut self) {
@@ -266,6 +279,7 @@ impl SubscriptionActor {
     }
 
     fn wait(&mut self, now: Moment, deadline: Moment, task: &mut Task<'_>) -> Poll<()> {
+        self.tell_trouble(self.machine.trouble(now));
         let (shared, live) = (&self.sender.shared, self.sender.live.borrow());
         live.is_stuck.store(self.machine.is_stuck(now), Relaxed);
         let has_said_all = matches!(live.record.status, Status::Terminating(_)) && self.machine.is_settled();
@@ -328,9 +342,10 @@ impl Handler<Mail> for SubscriptionActor {
             Mail::Update { live, routed } => {
                 self.machine.backlog.advance(routed);
                 self.update(live);
+                self.tell_trouble(self.machine.trouble(Moment::now()));
             }
             Mail::Snapshot(reply) => drop(reply.send((self.id(), self.snapshot()))),
-            Mail::Inspect { retries, reply } => drop(reply.send(self.machine.report(retries))),
+            Mail::Inspect { retries, reply } => drop(reply.send(self.machine.report_at(retries, Moment::now()))),
             Mail::RetryNow(reply) => drop(reply.send(self.machine.retry_now())),
             Mail::Redeliver(positions, reply) => {
                 self.changed();
@@ -339,6 +354,7 @@ impl Handler<Mail> for SubscriptionActor {
             Mail::Wake => self.timer_at = Moment(0),
             Mail::Stop { routed, reply } => {
                 self.take_finished();
+                self.tell_trouble(None);
                 self.guard = None;
                 self.work = None;
                 self.queued = None;
@@ -354,6 +370,7 @@ impl Handler<Mail> for SubscriptionActor {
 
 impl Drop for SubscriptionActor {
     fn drop(&mut self) {
+        self.tell_trouble(None);
         if let Some((registry, incarnation)) = self.guard.take() {
             registry.do_send(Died { id: self.id(), incarnation });
         }

@@ -9,11 +9,13 @@ use super::health::{Circumstances, Health, SILENCE};
 use super::probe::Oldest;
 use super::retries::Retries;
 use super::step::{Found, Order, Outcome, Search, Step};
+use crate::model::budget::Budget;
 use crate::model::cursor::Position;
 use crate::model::limits::RETRIES;
 use crate::model::progress::{Attempt, Extra, Kind, LastError, Progress, Waiting};
 use crate::model::settings::RetryPolicy;
 use crate::model::time::Moment;
+use crate::troubles::Trouble;
 
 const LONGEST_RETRY_AFTER: Duration = Duration::from_secs(3600);
 /// The wait after a fault that is not the callback's.
@@ -34,6 +36,9 @@ pub struct Report {
     pub retrying: usize,
     /// The retries that are due first.
     pub retries: Vec<Attempt>,
+    /// Until when events wait for its budget, or for ever if it is paused.
+    pub throttled_until: Option<Moment>,
+    pub trouble: Option<Trouble>,
 }
 
 /// Where the next attempt comes from.
@@ -47,6 +52,10 @@ enum Choice {
 pub struct Machine {
     pub lease_end: Moment,
     pub reports_gaps: bool,
+    pub is_paused: bool,
+    pub wakes_per_hour: Option<u32>,
+    /// Only an event's first try spends of it.
+    budget: Budget,
     pub backlog: Backlog,
     health: Health,
     in_flight: Vec<Attempt>,
@@ -64,11 +73,12 @@ pub struct Machine {
 impl Machine {
     /// Carries on from a checkpoint. Routing is now at `routed`.
     pub fn resume(progress: Progress, routed: Position) -> Self {
-        let Progress { waiting, retries, lost, streak } = progress;
+        let Progress { waiting, retries, lost, streak, budget } = progress;
         let mut machine = Self {
             backlog: Backlog::resume(waiting, routed),
             health: Health::resume(streak, retries.len()),
             lost,
+            budget,
             ..Self::default()
         };
         retries.into_iter().for_each(|attempt| machine.retries.push(attempt));
@@ -76,13 +86,16 @@ impl Machine {
     }
 
     pub fn next(&mut self, now: Moment, policy: &RetryPolicy) -> Step {
+        if self.budget.is_full(now) {
+            self.budget = Budget::default();
+        }
         if let Some(count) = self.backlog.close_count(self.flying(true) > 0) {
             return Step::CountExpired(count);
         }
         if now >= self.lease_end {
             return Step::Wait(Moment::NEVER);
         }
-        if self.backlog.is_held() {
+        if self.backlog.is_held() || self.is_paused {
             return Step::Wait(self.lease_end);
         }
         if self.backing_off.contains(&now) {
@@ -109,11 +122,12 @@ impl Machine {
     }
 
     fn choose(&self, now: Moment) -> Option<Choice> {
-        let mut may_be_fresh = self.retries.len() < RETRIES;
+        let has_budget = self.budget_returns_at(now).is_none();
+        let mut may_be_fresh = has_budget && self.retries.len() < RETRIES;
         if let Health::Down { probe, .. } = &self.health {
             if self.in_flight.len() >= PROBES_IN_FLIGHT {
                 return None;
-            } else if let Some(position) = probe.newest() {
+            } else if let Some(position) = probe.newest().filter(|_| has_budget) {
                 return Some(Choice::Newest(position));
             } else if probe.oldest == Oldest::Done {
                 return None;
@@ -137,12 +151,40 @@ impl Machine {
             _ => None,
         };
         let retry = self.retries.next_start().filter(|start| *start > now);
-        probe.into_iter().chain(retry).fold(self.lease_end, Moment::min)
+        probe.into_iter().chain(retry).chain(self.throttled_until(now)).fold(self.lease_end, Moment::min)
+    }
+
+    /// `None` unless the budget is used up.
+    fn budget_returns_at(&self, now: Moment) -> Option<Moment> {
+        let per_hour = self.wakes_per_hour?;
+        (self.budget.left(per_hour, now) == 0).then(|| self.budget.next_at(per_hour))
+    }
+
+    fn throttled_until(&self, now: Moment) -> Option<Moment> {
+        self.budget_returns_at(now).filter(|_| self.backlog.has_next())
+    }
+
+    /// For a first try that has woken nobody, and that no retry follows.
+    fn refund(&mut self) {
+        self.wakes_per_hour.into_iter().for_each(|per_hour| self.budget.refund(per_hour));
+    }
+
+    pub fn trouble(&self, now: Moment) -> Option<Trouble> {
+        if self.is_paused {
+            Some(Trouble::Paused)
+        } else if self.health.streak().is_some() {
+            Some(Trouble::Failing)
+        } else {
+            self.throttled_until(now).map(|_| Trouble::Throttled)
+        }
     }
 
     /// Begins the attempt that `next` has just asked for.
     pub fn start(&mut self, now: Moment, policy: &RetryPolicy) -> Option<Order> {
         let choice = self.choose(now)?;
+        if let (Some(per_hour), Choice::Oldest | Choice::Newest(_)) = (self.wakes_per_hour, &choice) {
+            self.budget.spend(1, per_hour, now);
+        }
         let attempt = match choice {
             Choice::Retry => self.retries.pop()?,
             Choice::Oldest => Attempt::first(Kind::Event, self.backlog.take_oldest()?),
@@ -224,14 +266,22 @@ impl Machine {
             Outcome::Delivered | Outcome::Declined => return false,
             Outcome::Skipped => {
                 self.backlog.mismatched();
+                self.refund();
                 return false;
+            }
+            Outcome::Lost if attempt.is_fresh() => {
+                self.refund();
+                None
             }
             Outcome::Lost => None,
             Outcome::Postponed => {
                 self.back_off(now, BACK_OFF);
                 Some(attempt)
             }
-            Outcome::Failed { .. } if attempt.is_fresh() && self.backlog.put_back(attempt.position) => return true,
+            Outcome::Failed { .. } if attempt.is_fresh() && self.backlog.put_back(attempt.position) => {
+                self.refund();
+                return true;
+            }
             Outcome::Failed { retry_after, .. } => {
                 let not_before = now + retry_after.unwrap_or_default().min(LONGEST_RETRY_AFTER);
                 if attempt.extra == Extra::Now {
@@ -297,7 +347,7 @@ impl Machine {
             self.backlog.shrink_to_fit();
             self.in_flight.shrink_to_fit();
         }
-        if self.is_settled() {
+        if self.is_settled() && self.budget == Budget::default() {
             return None;
         }
         self.retries.find_floor();
@@ -306,6 +356,7 @@ impl Machine {
             retries: self.in_flight.iter().chain(self.retries.iter()).copied().collect(),
             lost: self.lost,
             streak: self.health.streak(),
+            budget: self.budget,
         })
     }
 
@@ -324,7 +375,15 @@ impl Machine {
             waiting: self.backlog.waiting(),
             retrying: self.retries.len(),
             retries: first,
+            throttled_until: None,
+            trouble: None,
         }
+    }
+
+    /// The same, with what holds its events back at this time.
+    pub fn report_at(&self, retries: usize, now: Moment) -> Report {
+        let throttled_until = self.is_paused.then_some(Moment::NEVER).or(self.throttled_until(now));
+        Report { throttled_until, trouble: self.trouble(now), ..self.report(retries) }
     }
 
     /// How many first tries are in flight, or how many others.

@@ -37,6 +37,14 @@ struct Summary {
 }
 
 impl Terms {
+    pub fn new(mut terms: Vec<Term>) -> Self {
+        // No argument is this long, so such a value equals none and need not be stored twice.
+        terms.retain(|term| term.len() <= ARGUMENT_BYTES);
+        terms.sort_unstable();
+        terms.dedup();
+        Self { sorted: terms.into(), summary: OnceLock::new() }
+    }
+
     /// `None` for a list that is short.
     fn summary(&self) -> Option<&Summary> {
         let summarize = || {
@@ -85,12 +93,19 @@ pub enum Op {
     NoneOf,
     Min,
     Max,
+    Contains,
+    Glob,
 }
 
 impl Op {
     /// Whether the events that match can be looked up by the argument's values.
     pub fn is_indexed(self) -> bool {
         matches!(self, Self::Equals | Self::AnyOf)
+    }
+
+    /// Whether it reads the payload's texts, and not its stored values.
+    pub fn reads_text(self) -> bool {
+        matches!(self, Self::Contains | Self::Glob)
     }
 
     pub fn takes_list(self) -> bool {
@@ -109,6 +124,7 @@ impl Op {
             Self::NoneOf => !found.has_any(given),
             Self::Min => within(Ordering::Less),
             Self::Max => within(Ordering::Greater),
+            Self::Contains | Self::Glob => unreachable!("a selector has a pattern for a filter that reads text"),
         }
     }
 
@@ -119,6 +135,8 @@ impl Op {
             Self::NoneOf => "is none of",
             Self::Min => "is at least",
             Self::Max => "is at most",
+            Self::Contains => "contains",
+            Self::Glob => "fits the pattern",
         }
     }
 }
@@ -160,7 +178,14 @@ impl FilterDefinition {
             if let Some(description) = &self.description {
                 schema.insert("description".into(), description.as_str().into());
             } else if self.op != Op::Equals {
-                let meaning = format!("Only events where {} {} this.", self.pointer(name), self.op.phrase());
+                let pointer = self.pointer(name);
+                let meaning = match self.op {
+                    Op::Contains => format!("Only events where {pointer} contains this text, in any case."),
+                    Op::Glob => format!(
+                        "Only events where {pointer} fits this pattern, with * for any text and ? for one character."
+                    ),
+                    op => format!("Only events where {pointer} {} this.", op.phrase()),
+                };
                 schema.entry("description").or_insert(meaning.into());
             }
         }
@@ -190,37 +215,43 @@ impl Field {
     /// The values at this field, with an array giving its items. `None` where it is missing or null.
     pub fn values(&self, payload: &Value) -> Option<Terms> {
         let mut terms = Vec::new();
-        gather(payload, &self.steps, &mut terms).then(|| {
-            // No argument is this long, so such a value equals none and need not be stored twice.
-            terms.retain(|term| term.len() <= ARGUMENT_BYTES);
-            terms.sort_unstable();
-            terms.dedup();
-            Terms { sorted: terms.into(), summary: OnceLock::new() }
-        })
+        gather(payload, &self.steps, &mut |value| terms.push(json::canonical(value).into())).then(|| Terms::new(terms))
     }
 
     /// The same, from the text of a payload that has been accepted. `None` too if ingest would now refuse it for its size.
     pub fn values_in(&self, payload: &str) -> Option<Terms> {
+        self.values(&self.read(payload)?)
+    }
+
+    /// What `copy` makes of each string at this field.
+    pub fn texts_in(&self, payload: &str, copy: impl Fn(&str) -> String) -> Vec<String> {
+        let mut texts = Vec::new();
+        gather(&self.read(payload).unwrap_or_default(), &self.steps, &mut |value| {
+            texts.extend(value.as_str().map(&copy))
+        });
+        texts
+    }
+
+    fn read(&self, payload: &str) -> Option<Value> {
         let mut room = READ_VALUES;
-        self.values(&Shape::default().with_pointer(&self.pointer).parse(payload, &mut room).ok()?)
+        Shape::default().with_pointer(&self.pointer).parse(payload, &mut room).ok()
     }
 }
 
-fn gather(value: &Value, steps: &[String], terms: &mut Vec<Term>) -> bool {
+/// Returns whether the field is there.
+fn gather(value: &Value, steps: &[String], take: &mut impl FnMut(&Value)) -> bool {
     match (value, steps.split_first()) {
         (Value::Null, _) => return false,
-        (Value::Array(items), None) => {
-            terms.extend(items.iter().filter(|item| !item.is_null()).map(|item| json::canonical(item).into()))
-        }
-        (_, None) => terms.push(json::canonical(value).into()),
+        (Value::Array(items), None) => items.iter().filter(|item| !item.is_null()).for_each(take),
+        (_, None) => take(value),
         (Value::Array(items), Some((step, rest))) if step == "*" => {
             for item in items {
-                gather(item, rest, terms);
+                gather(item, rest, take);
             }
         }
         (_, Some((step, rest))) => {
             let inner = value.get(step).or_else(|| value.get(step.parse::<usize>().ok()?));
-            return inner.is_some_and(|inner| gather(inner, rest, terms));
+            return inner.is_some_and(|inner| gather(inner, rest, take));
         }
     }
     true

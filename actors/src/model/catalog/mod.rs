@@ -3,9 +3,11 @@
 mod filter;
 mod keep;
 mod outline;
+mod text;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use jsonschema::Validator;
 use serde::Deserialize;
@@ -14,6 +16,7 @@ use serde_json::{Map, Value, json};
 pub use self::filter::{Field, Filter, FilterDefinition, Op, Term, Terms};
 use self::keep::Keep;
 pub use self::outline::Outline;
+pub use self::text::{Pattern, fold};
 use crate::model::refusal::Refusal;
 use crate::model::shape::Shape;
 
@@ -22,6 +25,10 @@ pub const GET_TOOL: &str = "events_get";
 pub const TYPES_TOOL: &str = "events_types";
 /// The tools of every router, whose names no fetch tool can have.
 pub const OWN_TOOLS: [&str; 3] = [RECENT_TOOL, GET_TOOL, TYPES_TOOL];
+
+/// Two fields that a derived event has beside its payload: the positions of its origins, and who has caused them.
+pub(crate) const ORIGINS: &str = "origins";
+pub(crate) const ACTORS: &str = "actors";
 
 /// An event type as the configuration gives it.
 #[derive(Clone, Debug, PartialEq, Deserialize)]
@@ -39,6 +46,31 @@ pub struct Definition {
     pub keep: Option<Vec<String>>,
     #[serde(default)]
     pub suggest: Vec<Suggestion>,
+    /// The field that says who has caused an event.
+    pub actor: Option<String>,
+    /// For a derived type: its origin, the arguments that choose among the origin's events, and how those are gathered.
+    pub from: Option<String>,
+    #[serde(rename = "where")]
+    pub condition: Option<Value>,
+    pub digest: Option<Digest>,
+}
+
+#[derive(Clone, Debug, PartialEq, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+pub struct Digest {
+    /// Filters of the origin.
+    pub by: Vec<String>,
+    #[serde(with = "humantime_serde")]
+    pub quiet: Duration,
+    #[serde(with = "humantime_serde")]
+    pub longest: Duration,
+    pub most: usize,
+}
+
+impl Default for Digest {
+    fn default() -> Self {
+        Self { by: Vec::new(), quiet: Duration::from_secs(30), longest: Duration::from_secs(300), most: 100 }
+    }
 }
 
 /// The text to cut when a webhook would be too large, and the flag that then says so.
@@ -86,6 +118,7 @@ pub struct EventType {
     /// The filters that clients may give, then one for the field of the fetch tool.
     pub(crate) filters: Arc<[Filter]>,
     pub(crate) fields: Arc<[Field]>,
+    pub(crate) actor: Option<Arc<Field>>,
     /// Every layout that stored events of this type can have, the current one included.
     pub(crate) layouts: Vec<Layout>,
     /// The other scopes that this type has had.
@@ -155,11 +188,19 @@ impl EventType {
         };
         let filters: Arc<[_]> =
             definition.filters.iter().map(filter).chain(definition.fetch_tool.iter().map(fetch)).collect();
-        let mut layout: Layout = filters.iter().map(|filter| filter.field.pointer.clone()).collect();
+        let is_derived = definition.from.is_some();
+        let actor = definition.actor.as_deref().map(|pointer| if is_derived { ACTORS } else { pointer });
+        let stored =
+            filters.iter().filter(|filter| !filter.op.reads_text()).map(|filter| filter.field.pointer.as_str());
+        let mut layout: Layout = stored.chain(actor).chain(is_derived.then_some(ORIGINS)).map(Into::into).collect();
+        let actor = actor.map(|pointer| Arc::new(Field::new(pointer.into())));
         layout.sort();
         layout.dedup();
-        let mut shape = layout.iter().fold(Shape::default(), |shape, pointer| shape.with_pointer(pointer));
-        definition.payload_schema.iter().for_each(|schema| shape.add_schema(schema));
+        let in_payload = layout.iter().filter(|pointer| pointer.starts_with('/'));
+        let mut shape = in_payload.fold(Shape::default(), |shape, pointer| shape.with_pointer(pointer));
+        // What a derived event is made of has been checked.
+        let payload = payload.filter(|_| !is_derived);
+        definition.payload_schema.iter().filter(|_| !is_derived).for_each(|schema| shape.add_schema(schema));
         Ok(Self {
             name: definition.name.clone(),
             scope: definition.scope.clone(),
@@ -169,6 +210,7 @@ impl EventType {
             outline,
             filters,
             fields: layout.iter().cloned().map(Field::new).collect(),
+            actor,
             layouts: vec![layout],
             earlier_scopes: Vec::new(),
             schema_version: 0,
@@ -247,6 +289,7 @@ fn check(definition: &Definition) -> Vec<Mistake> {
         );
     }
     let pointers = (filters.filter_map(|filter| filter.field.as_ref()).map(|field| ("filters", field)))
+        .chain(definition.actor.iter().map(|field| ("actor", field)))
         .chain(definition.truncate.iter().map(|rule| ("truncate", &rule.field)))
         .chain(definition.fetch_tool.iter().map(|tool| ("fetch_tool", &tool.field)))
         .chain(definition.keep.iter().flatten().map(|field| ("keep", field)))

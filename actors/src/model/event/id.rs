@@ -18,11 +18,11 @@ impl EventId {
     /// The source's own id where it is safe, else a stable mapping of it.
     pub fn given(text: &str) -> Self {
         let is_safe = text.bytes().all(|byte| byte.is_ascii_alphanumeric() || matches!(byte, b'_' | b'-'));
-        if is_safe && (1..=128).contains(&text.len()) {
-            Self(text.into())
-        } else {
-            Self(format!("{PREFIX}{}", hex::encode(&Sha256::digest(text)[..20])))
-        }
+        if is_safe && (1..=128).contains(&text.len()) { Self(text.into()) } else { Self::hashed(text) }
+    }
+
+    pub fn hashed(text: &str) -> Self {
+        Self(format!("{PREFIX}{}", hex::encode(&Sha256::digest(text)[..20])))
     }
 
     /// An id for an event that came without one. It names its place, so it needs no index.

@@ -1,7 +1,9 @@
 //! An event: checked once at ingest, then stored and shared as it is.
 
+mod derived;
 mod id;
 mod stored;
+mod texts;
 mod truncate;
 mod webhook;
 
@@ -10,8 +12,10 @@ use std::fmt::Write;
 
 use serde::{Deserialize, Serialize};
 
+pub use self::derived::Derivation;
 pub use self::id::EventId;
 pub use self::stored::{Envelope, Payload};
+use self::texts::Serial;
 pub use self::webhook::WebhookBody;
 use crate::model::catalog::{EventType, Field, Term, Terms};
 use crate::model::cursor::{Cursor, Position};
@@ -37,6 +41,8 @@ pub struct Event {
     kept: Option<String>,
     fit: Fit,
     fields: Fields,
+    #[serde(skip)]
+    serial: Serial,
 }
 
 /// The values of the fields that filters read, so that matching parses nothing.
@@ -91,7 +97,7 @@ impl Event {
                 complaint,
             });
         }
-        let mut event = Self {
+        let event = Self {
             position: 0,
             accepted_at: Moment(0),
             has_source_id: id.is_some(),
@@ -103,14 +109,19 @@ impl Event {
             data: data.into(),
             kept: kind.keep.as_ref().and_then(|keep| keep.apply(data)),
             fit: Fit::Whole,
-            fields: kind.fields.iter().map(|field| (field.pointer.clone(), field.values(&payload))).collect(),
+            fields: fields_of(kind, &payload),
+            serial: Serial::default(),
         };
-        let room = BODY_BYTES - event.envelope_bytes(kind.replay);
-        if event.agent_data().len() > room {
-            let cut = kind.definition.truncate.as_ref().and_then(|rule| truncate::cut(event.agent_data(), rule, room));
-            event.fit = cut.map_or(Fit::TooLarge, Fit::Cut);
+        Ok(event.fitted(kind))
+    }
+
+    fn fitted(mut self, kind: &EventType) -> Self {
+        let room = BODY_BYTES - self.envelope_bytes(kind.replay);
+        if self.agent_data().len() > room {
+            let cut = kind.definition.truncate.as_ref().and_then(|rule| truncate::cut(self.agent_data(), rule, room));
+            self.fit = cut.map_or(Fit::TooLarge, Fit::Cut);
         }
-        Ok(event)
+        self
     }
 
     /// Gives the event its place in the log, and an id if it came without one.
@@ -172,6 +183,11 @@ impl Event {
         }
     }
 
+    /// Who has caused it, or for a digest all who have. `None` where that is not known.
+    pub fn actors(&self, kind: &EventType) -> Option<Cow<'_, Terms>> {
+        self.values(kind.actor.as_ref()?).filter(|actors| !actors.is_empty())
+    }
+
     /// The keys by which selectors find this event.
     pub fn keys(&self) -> impl Iterator<Item = Key> {
         let type_key = key::of_type(&self.workspace, &self.name);
@@ -207,6 +223,11 @@ impl Event {
         let terms: usize = self.terms().flatten().map(|term| term.len() + 24).sum();
         448 + self.data.len() + self.kept.as_ref().map_or(0, String::len) + cut + terms
     }
+}
+
+fn fields_of(kind: &EventType, payload: &serde_json::Value) -> Fields {
+    let values = |field: &Field| field.pointer.starts_with('/').then(|| field.values(payload)).flatten();
+    kind.fields.iter().map(|field| (field.pointer.clone(), values(field))).collect()
 }
 
 /// Writes the member `cursor`, after a comma.

@@ -35,7 +35,22 @@ impl Event {
         let Envelope { position, accepted_at, id, has_source_id, is_test, workspace, name, timestamp } = envelope;
         let Payload(data, kept, fit, fields) =
             payload.unwrap_or_else(|| Payload("null".into(), None, Fit::Damaged, Vec::new()));
-        Self { position, accepted_at, id, has_source_id, is_test, workspace, name, timestamp, data, kept, fit, fields }
+        let serial = Default::default();
+        Self {
+            position,
+            accepted_at,
+            id,
+            has_source_id,
+            is_test,
+            workspace,
+            name,
+            timestamp,
+            data,
+            kept,
+            fit,
+            fields,
+            serial,
+        }
     }
 
     /// Stands for an event of which nothing can be read. It has no id, workspace or name.

@@ -2,6 +2,7 @@
 
 mod id;
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
@@ -44,6 +45,37 @@ pub struct Subscription {
     /// That of its type when it was made. It is stored after the rest, since format 1 lacks it.
     #[serde(skip)]
     pub schema_version: u32,
+    /// Likewise.
+    #[serde(skip)]
+    pub pause: Pause,
+}
+
+/// What an operator has done to a webhook's or a listener's delivery.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Pause {
+    pub is_on: bool,
+    /// The latest stretches of the log whose unsettled events were skipped.
+    skipped: Box<[RangeInclusive<Position>]>,
+}
+
+impl Pause {
+    const REMEMBERED: usize = 16;
+
+    pub fn skip(&mut self, range: RangeInclusive<Position>) {
+        self.skipped = [range].into_iter().chain(self.skipped.iter().cloned()).take(Self::REMEMBERED).collect();
+    }
+
+    pub fn has_skipped(&self, position: Position) -> bool {
+        self.skipped.iter().any(|range| range.contains(&position))
+    }
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Switch {
+    Pause,
+    Resume,
+    /// Resumes with the events from now on.
+    SkipBacklog,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -171,6 +171,8 @@ impl Listeners {
             created_at: Moment::now(),
             used_at: Moment::now(),
             failure: None,
+            pause: Default::default(),
+            budget: Default::default(),
         };
         let listener = listener.with_interests(interests, &catalog, start.head);
         self.directory().put(&listener).await?;

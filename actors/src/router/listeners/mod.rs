@@ -23,6 +23,7 @@ use crate::model::listener::{Listener, SetAside, operators};
 use crate::model::login::Login;
 use crate::model::refusal::Refusal;
 use crate::model::selector::Selector;
+use crate::model::subscription::Switch;
 use crate::model::time::Moment;
 use crate::store::{Directory, StoreError, StoreResult};
 
@@ -87,6 +88,21 @@ impl Listeners {
             self.directory().update(&new.id, queued).await
         };
         change_all(positions.iter().map(queue)).await?;
+        self.nudge(id).await
+    }
+
+    pub async fn switch(&self, id: &str, switch: Switch) -> StoreResult<()> {
+        let head = self.streams.shared.reader.log.bounds().await?.head;
+        let change = |mut listener: Listener| {
+            listener.pause.is_on = switch == Switch::Pause;
+            if switch == Switch::SkipBacklog && listener.place < head {
+                listener.pause.skip(listener.place + 1..=head);
+                listener.place = head;
+                listener.failure = None;
+            }
+            listener
+        };
+        self.directory().update(id, |old| old.map(change)).await?;
         self.nudge(id).await
     }
 

@@ -13,7 +13,7 @@ use crate::model::selector::Selector;
 use crate::model::time::Moment;
 use crate::reader::{PAGE_BYTES, Page};
 use crate::router::background::change_all;
-use crate::store::{Bounds, StoreResult};
+use crate::store::StoreResult;
 
 /// How many events one page of a count reads.
 const COUNTED_AT_ONCE: usize = 100;
@@ -25,6 +25,8 @@ pub struct Taken {
     pub has_more: bool,
     /// Whether events on the way have left retention or are damaged.
     pub truncated: bool,
+    /// When to ask again, if the budget holds events back.
+    pub retry_at: Option<Moment>,
 }
 
 pub struct Settlement {
@@ -42,17 +44,28 @@ impl Listeners {
         owner: &Login,
         name: &str,
         after: Option<Cursor>,
-        limit: usize,
+        mut limit: usize,
     ) -> Result<Taken, ListenerError> {
         let reader = &self.streams.shared.reader;
         let listener = self.get(&Listener::id_of(owner, name)).await?;
         let selectors = self.selectors_for(&listener, owner)?;
         let head = reader.log.bounds().await?.head;
         let after = after.filter(|after| reader.log.epochs().contain(*after, head)).map_or(0, |after| after.position);
-        if let Some(queued) = self.take_queued(&listener, &selectors, after, limit).await? {
+        let nothing =
+            |retry_at| Taken { events: Vec::new(), through: after, has_more: false, truncated: false, retry_at };
+        if listener.pause.is_on {
+            return Ok(nothing(None));
+        } else if let Some(queued) = self.take_queued(&listener, &selectors, after, limit).await? {
             return Ok(queued);
         }
         let after = after.max(listener.place);
+        if let Some((left, next_at)) = listener.wakes_left(&selectors, Moment::now()) {
+            let unsettled = self.count(&listener, &selectors, after, usize::MAX).await?.value;
+            limit = limit.min(left.saturating_sub(unsettled) as usize);
+            if limit == 0 {
+                return Ok(nothing((left == 0).then_some(next_at)));
+            }
+        }
         let page = self.page(&listener, &selectors, after + 1..=head, limit).await?;
         let is_overtaken = reader.log.watch().borrow().trimmed.min(head) > after;
         Ok(Taken {
@@ -60,6 +73,7 @@ impl Listeners {
             has_more: page.through < head,
             through: page.through,
             events: page.events,
+            retry_at: None,
         })
     }
 
@@ -101,13 +115,15 @@ impl Listeners {
                 break;
             }
         }
-        Ok(through.map(|through| Taken { events, through, has_more: true, truncated: false }))
+        Ok(through.map(|through| Taken { events, through, has_more: true, truncated: false, retry_at: None }))
     }
 
     /// The event at a position, if it can still be read and one of the selectors wants it.
     pub async fn event_for(&self, selectors: &[Selector], position: Position) -> StoreResult<Option<Arc<Event>>> {
         let event = self.streams.shared.reader.log.get(position).await?;
-        Ok(event.filter(|event| !event.is_damaged() && selectors.iter().any(|selector| selector.matches(event))))
+        Ok(event.filter(|event| {
+            !event.is_damaged() && !event.is_test && selectors.iter().any(|selector| selector.covers(event))
+        }))
     }
 
     /// Events are set aside before the place passes them, so a crash between the two only repeats them.
@@ -139,9 +155,22 @@ impl Listeners {
                 change_all(positions.iter().map(give_up)).await?;
             }
         }
-        let settle = |old: Listener| match outcome {
-            Outcome::Failed => Listener { failure: Some((tried.clone(), failure.clone())), used_at: failure.at, ..old },
-            _ => Listener { place: old.place.max(last), failure: None, used_at: failure.at, ..old },
+        let mut wakes = 0;
+        if owner.wakes_per_hour.is_some() && outcome != Outcome::Failed {
+            // A listener that has just been suspended still settles what it took.
+            let selectors = self.selectors_for(&listener, owner).unwrap_or_default();
+            wakes = self.count(&listener, &selectors, last, usize::MAX).await?.value;
+        }
+        let settle = |mut old: Listener| {
+            if let Some(per_hour) = owner.wakes_per_hour.filter(|_| old.place < last) {
+                old.budget.spend(wakes, per_hour, failure.at);
+            }
+            match outcome {
+                Outcome::Failed => {
+                    Listener { failure: Some((tried.clone(), failure.clone())), used_at: failure.at, ..old }
+                }
+                _ => Listener { place: old.place.max(last), failure: None, used_at: failure.at, ..old },
+            }
         };
         self.directory().update(&listener.id, |old| old.map(settle)).await?.ok_or(ListenerError::Gone).map(drop)
     }
@@ -172,18 +201,28 @@ impl Listeners {
 
     /// How many events lie ahead of its place. From `most` on, or after a long search, that is a lower bound.
     pub async fn waiting(&self, listener: &Listener, selectors: &[Selector], most: usize) -> StoreResult<Count> {
-        let reader = &self.streams.shared.reader;
-        let Bounds { trimmed, head } = reader.log.bounds().await?;
+        self.count(listener, selectors, self.streams.shared.reader.log.bounds().await?.head, most).await
+    }
+
+    /// The same, up to the position `through`.
+    async fn count(
+        &self,
+        listener: &Listener,
+        selectors: &[Selector],
+        through: Position,
+        most: usize,
+    ) -> StoreResult<Count> {
+        let trimmed = self.streams.shared.reader.log.watch().borrow().trimmed;
         let (mut after, mut count) = (listener.place.max(trimmed), 0);
         for _ in 0..most.div_ceil(COUNTED_AT_ONCE) {
-            let page = self.page(listener, selectors, after + 1..=head, COUNTED_AT_ONCE).await?;
-            count += page.events.len() as u64;
-            after = page.through;
-            if after >= head {
+            if after >= through {
                 break;
             }
+            let page = self.page(listener, selectors, after + 1..=through, COUNTED_AT_ONCE).await?;
+            count += page.events.len() as u64;
+            after = page.through;
             tokio::task::yield_now().await;
         }
-        Ok(Count { value: count, is_exact: after >= head })
+        Ok(Count { value: count, is_exact: after >= through })
     }
 }
