@@ -56,7 +56,10 @@ pub async fn active(app: &App, operator: &Operator, id: &str) -> Result<(Arc<Sub
     let record = subscriptions::find(app, operator, id).await?;
     let selector = Selector::stored(&app.router.catalog(), &record.workspace, &record.name, &record.arguments);
     let why = match (subscriptions::status(app, &record).await?, selector) {
-        ("active", Some(selector)) => return Ok((record, selector)),
+        ("active", Some(selector)) => {
+            let selector = app.router.directory().with_rules_of(&record.login, selector).await?;
+            return Ok((record, selector));
+        }
         ("suspended", _) => "The subscription is suspended; give its login the read scope again first.".into(),
         _ => format!("The subscription is held. {}", subscriptions::HELD),
     };

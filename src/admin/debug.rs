@@ -49,6 +49,8 @@ pub struct ActorView {
     pub last_error_detail: Option<String>,
     pub last_delivery_at: Option<String>,
     pub restarts: u32,
+    /// When its login's `wakes_per_hour` allows the next event, if one waits for that.
+    pub throttled_until: Option<String>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -93,7 +95,7 @@ async fn view(app: &App, record: &Subscription, inspection: Inspection, waiting:
         });
     }
     Ok(ActorView {
-        subscription: SubscriptionView::of(app, record).await?,
+        subscription: SubscriptionView::of(app, record, report.trouble).await?,
         dialect: record.dialect,
         secrets: record
             .secrets(now)
@@ -113,6 +115,7 @@ async fn view(app: &App, record: &Subscription, inspection: Inspection, waiting:
         last_error_detail: report.error.map(|error| error.latest.to_string()),
         last_delivery_at: report.last_delivery_at.map(|at| at.to_string()),
         restarts,
+        throttled_until: report.throttled_until.filter(|at| *at != Moment::NEVER).map(|at| at.to_string()),
     })
 }
 
@@ -137,6 +140,7 @@ pub async fn one(app: &App, operator: &Operator, id: &str) -> Result<ActorView, 
     let waiting = &inspection.report.waiting;
     let count = match Selector::stored(&app.router.catalog(), &record.workspace, &record.name, &record.arguments) {
         Some(selector) => {
+            let selector = app.router.directory().with_rules_of(&record.login, selector).await?;
             app.router.reader().count_waiting(&selector, waiting, waiting.deliverable(), waiting.through).await?
         }
         None => waiting.deliverable(),

@@ -16,6 +16,7 @@ use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use utoipa::{IntoParams, ToSchema};
 
+use super::derivations::{self, Derived};
 use super::explain::{Explanation, explain};
 use super::handovers::{self, Handover};
 use super::keys::InWorkspace;
@@ -99,6 +100,10 @@ pub struct Trace {
     pub listeners: Vec<Handover>,
     /// False if `listeners` may lack some.
     pub listeners_complete: bool,
+    /// For a view or a digest: the events that it is made of.
+    pub origins: Vec<EventView>,
+    /// One for each type that is derived from this event's.
+    pub derived: Vec<Derived>,
     #[serde(skip_serializing_if = "Option::is_none")]
     pub explanation: Option<Explanation>,
 }
@@ -286,6 +291,8 @@ pub async fn trace(
         is_complete: history.len() < DELIVERIES,
         listeners,
         listeners_complete,
+        origins: derivations::origins(app, event).await?,
+        derived: derivations::derived(app, event).await?,
         explanation,
     })
 }

@@ -9,7 +9,9 @@ use rookery_actors::model::limits::BODY_BYTES;
 use rookery_actors::model::listener::Listener;
 use rookery_actors::model::selector::{Miss, Selector};
 use rookery_actors::model::subscription::{Status, SubscriptionId};
+use rookery_actors::model::time::Moment;
 use rookery_actors::router::Ended;
+use rookery_actors::subscription::Report;
 use serde::Serialize;
 use utoipa::ToSchema;
 
@@ -22,12 +24,16 @@ use crate::web::problem::Problem;
 pub struct Explanation {
     pub subscription: String,
     /// A word for programs: a delivery's status, why a subscription ended, or one of `other_workspace`, `other_type`,
-    /// `filter`, `test_event`, `subscribed_later`, `login_revoked`, `held` and `suspended`.
+    /// `filter`, `test_event`, `subscribed_later`, `login_revoked`, `held`, `suspended`, `own_event`, `paused`,
+    /// `throttled` and `skipped`.
     pub reason: String,
     pub detail: String,
 }
 
 const DAMAGED: &str = "The event was not sent, because its stored copy is damaged. The router's log names the file.";
+
+const PAUSED: &str = "It matched, and the event waits because an operator has paused the delivery.";
+const SKIPPED: &str = "It matched, but an operator skipped the backlog that the event was in.";
 
 type Answer = (&'static str, String);
 
@@ -51,7 +57,17 @@ pub async fn explain(
         Ok(Explanation { subscription: id.to_string(), reason: reason.into(), detail })
     };
     if let Some(entries) = history.get(&id) {
-        return say(outcome(&delivery(app, id, event, entries).await?, event));
+        let delivery = delivery(app, id, event, entries).await?;
+        let report = match delivery.status {
+            "pending" => app.router.commands.inspect(id, 0).await?.map(|inspection| inspection.report),
+            _ => None,
+        };
+        let is_untried = |report: &Report| report.waiting.after.is_some_and(|after| after < event.position);
+        return say(match report.filter(is_untried).and_then(|report| report.throttled_until) {
+            Some(Moment::NEVER) => ("paused", PAUSED.into()),
+            Some(until) => throttled(until),
+            None => outcome(&delivery, event),
+        });
     }
     let record = match subscriptions::find(app, operator, text).await {
         Err(problem) if problem.status == 404 => {
@@ -74,7 +90,16 @@ pub async fn explain(
     if let Some(answer) = mismatch(app, event, &record.workspace, &record.name, &record.arguments) {
         return say(answer);
     }
-    if subscriptions::status(app, &record).await? == "held" {
+    if let Some(selector) = Selector::stored(&app.router.catalog(), &record.workspace, &record.name, &record.arguments)
+    {
+        let selector = app.router.directory().with_rules_of(&record.login, selector).await?;
+        if selector.is_own(event) {
+            return say(own_event(&selector, event));
+        }
+    }
+    if record.pause.has_skipped(event.position) {
+        return say(("skipped", SKIPPED.into()));
+    } else if subscriptions::status(app, &record).await? == "held" {
         return say(("held", format!("It is held. {}", subscriptions::HELD)));
     }
     say(match (&record.status, app.router.directory().login(&record.login).await?) {
@@ -103,8 +128,11 @@ pub async fn explain(
 }
 
 async fn at_listener(app: &App, listener: &Listener, event: &Event) -> Result<Answer, Problem> {
-    let handover = handovers::at(app, listener, event, &handovers::set_aside(app, event).await?);
-    let suspension = listeners::selectors(app, listener).await?.err();
+    let handover = handovers::at(app, listener, event, &handovers::set_aside(app, event).await?).await?;
+    let (selectors, suspension) = match listeners::selectors(app, listener).await? {
+        Ok(selectors) => (selectors, None),
+        Err(refusal) => (Vec::new(), Some(refusal)),
+    };
     let interest = listener.interest_in(&event.name);
     let Some(handover) = handover else {
         if listener.workspace == event.workspace
@@ -112,6 +140,9 @@ async fn at_listener(app: &App, listener: &Listener, event: &Event) -> Result<An
         {
             let detail = "It was made, or given its present types and filters, after the event.";
             return Ok(("subscribed_later", detail.into()));
+        }
+        if let Some(selector) = selectors.iter().find(|selector| selector.covers(event) && selector.is_own(event)) {
+            return Ok(own_event(selector, event));
         }
         let names: Vec<_> = listener.interests.iter().map(|interest| interest.name.as_str()).collect();
         let (name, arguments) =
@@ -125,14 +156,34 @@ async fn at_listener(app: &App, listener: &Listener, event: &Event) -> Result<An
         ("delivered", _) => "It matched, and its client has handed the event over.".into(),
         ("given_up", _) => format!("It matched, but its client gave the event up: {cause}."),
         ("damaged", _) => DAMAGED.into(),
+        ("skipped", _) => SKIPPED.into(),
+        _ if listener.pause.is_on => return Ok(("paused", PAUSED.into())),
         (_, Some(refusal)) => return Ok(("suspended", format!("It matched, but is suspended. {refusal}"))),
         _ if app.router.listeners.held(vec![listener.id.clone()]).await?.is_empty() => {
             "It matched, and the event waits for its client, which is not connected.".into()
         }
         ("retrying", _) => format!("It matched, and the event will be tried again: {cause}."),
-        _ => "It matched, and its client is busy with this event or earlier ones, or waits between two wakes.".into(),
+        _ => match listener.wakes_left(&selectors, Moment::now()) {
+            Some((0, next_at)) => return Ok(throttled(next_at)),
+            _ => {
+                "It matched, and its client is busy with this event or earlier ones, or waits between two wakes.".into()
+            }
+        },
     };
     Ok((handover.status, detail))
+}
+
+fn throttled(until: Moment) -> Answer {
+    ("throttled", format!("It matched, and the event waits. {}", listeners::throttled(until)))
+}
+
+fn own_event(selector: &Selector, event: &Event) -> Answer {
+    let actors = event.actors(&selector.kind).map(|actors| actors.join(", ")).unwrap_or_default();
+    let actors = shorten(&actors, 300);
+    (
+        "own_event",
+        format!("The event's actor is {actors}, which its login has in `acts_as`, so the event does not wake it."),
+    )
 }
 
 /// Why a subscription with these terms is not for the event at all.
@@ -143,28 +194,40 @@ fn mismatch(app: &App, event: &Event, workspace: &str, name: &str, arguments: &s
             format!("It is in the workspace {}, and the event in {}.", excerpt(workspace), excerpt(&event.workspace)),
         ));
     } else if name != event.name {
+        let is_derived =
+            app.router.catalog().get(name).is_ok_and(|kind| kind.definition.from.as_ref() == Some(&event.name));
+        let hint = if is_derived {
+            " Its type is derived from that, and the trace shows what became of the event there."
+        } else {
+            ""
+        };
         return Some((
             "other_type",
-            format!("It is for {}, and the event is {}.", excerpt(name), excerpt(&event.name)),
+            format!("It is for {}, and the event is {}.{hint}", excerpt(name), excerpt(&event.name)),
         ));
     } else if event.is_test {
         return Some(("test_event", "A test event goes only to the subscription that it was made for.".into()));
     }
     let selector = Selector::stored(&app.router.catalog(), workspace, name, arguments)?;
-    let Some(Miss::Filter(filter, given)) = selector.miss(event) else { return None };
+    Some(("filter", format!("Its {}", failed_filter(&selector, event)?)))
+}
+
+/// The rest of a sentence on the filter that the event does not pass.
+pub fn failed_filter(selector: &Selector, event: &Event) -> Option<String> {
+    let Some(Miss::Filter(filter, given)) = selector.failed_filter(event) else { return None };
     let list = |terms: &[Box<str>]| {
         if terms.is_empty() { "no usable value".into() } else { shorten(&terms.join(", "), 300).into_owned() }
     };
-    let found = event.values(&filter.field).map_or("nothing".into(), |terms| list(&terms));
-    Some((
-        "filter",
-        format!(
-            "Its filter `{}` needs that {} {} {}, and the event has {found} there.",
-            filter.name,
-            filter.field.pointer,
-            filter.op.phrase(),
-            list(given)
-        ),
+    let found = match filter.op.reads_text() {
+        true => list(&filter.field.texts_in(&event.data, excerpt).into_iter().map(Into::into).collect::<Vec<_>>()),
+        false => event.values(&filter.field).map_or("nothing".into(), |terms| list(&terms)),
+    };
+    Some(format!(
+        "filter `{}` needs that {} {} {}, and the event has {found} there.",
+        filter.name,
+        filter.field.pointer,
+        filter.op.phrase(),
+        list(given)
     ))
 }
 

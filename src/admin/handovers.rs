@@ -17,29 +17,39 @@ const SEARCHED: usize = 20_000;
 pub struct Handover {
     pub listener: String,
     pub name: String,
-    /// `delivered`, `pending`, `retrying`, `given_up` or `damaged`.
+    /// `delivered`, `pending`, `retrying`, `given_up`, `skipped` or `damaged`.
     pub status: &'static str,
     /// What the client said of a failure.
     pub detail: Option<String>,
 }
 
 /// `None` if the event is not for this listener. `set_aside` are the records of the event's position.
-pub fn at(app: &App, listener: &Listener, event: &Event, set_aside: &[SetAside]) -> Option<Handover> {
-    let is_wanted = || {
+pub async fn at(
+    app: &App,
+    listener: &Listener,
+    event: &Event,
+    set_aside: &[SetAside],
+) -> Result<Option<Handover>, Problem> {
+    let selector = || {
         let interest = listener.interest_in(&event.name).filter(|interest| interest.since < event.position)?;
         let kind = app.router.catalog().get(&interest.name).ok()?.clone();
-        Some(Selector::new(&listener.workspace, &kind, &interest.arguments).ok()?.matches(event))
+        Selector::new(&listener.workspace, &kind, &interest.arguments).ok().filter(|selector| selector.matches(event))
+    };
+    let is_wanted = match (selector(), &listener.login) {
+        (Some(selector), Some(login)) => app.router.directory().with_rules_of(login, selector).await?.matches(event),
+        (selector, _) => selector.is_some(),
     };
     let failure = listener.failure.as_ref().filter(|(tried, _)| tried.contains(&event.position));
     let (status, failure) = match set_aside.iter().find(|record| record.listener == listener.id) {
         Some(SetAside { is_queued: false, given_up, .. }) => ("given_up", given_up.as_ref()),
-        None if is_wanted() != Some(true) => return None,
+        None if !is_wanted => return Ok(None),
+        None if listener.pause.has_skipped(event.position) => ("skipped", None),
         _ if event.is_damaged() => ("damaged", None),
         None if event.position <= listener.place => ("delivered", None),
         _ => failure.map_or(("pending", None), |(_, failure)| ("retrying", Some(failure))),
     };
     let detail = failure.map(|failure| failure.reason.clone());
-    Some(Handover { listener: listener.id.clone(), name: listener.name.clone(), status, detail })
+    Ok(Some(Handover { listener: listener.id.clone(), name: listener.name.clone(), status, detail }))
 }
 
 pub async fn set_aside(app: &App, event: &Event) -> Result<Vec<SetAside>, Problem> {
@@ -56,7 +66,10 @@ pub async fn all(app: &App, event: &Event, most: usize) -> Result<(Vec<Handover>
         let listener = app.router.directory().get::<Listener>(&record.listener).await?;
         listeners.extend(listener.filter(|listener| listener.interest_in(&event.name).is_none()));
     }
-    let mut handovers: Vec<_> = listeners.iter().filter_map(|listener| at(app, listener, event, &set_aside)).collect();
+    let mut handovers = Vec::new();
+    for listener in &listeners {
+        handovers.extend(at(app, listener, event, &set_aside).await?);
+    }
     let is_complete = listeners.len() < SEARCHED && handovers.len() <= most;
     handovers.sort_by_key(|handover| handover.status == "delivered");
     handovers.truncate(most);

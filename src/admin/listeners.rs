@@ -11,6 +11,7 @@ use rookery_actors::model::listener::{Failure, Interest, Listener, SetAside};
 use rookery_actors::model::login::Login;
 use rookery_actors::model::refusal::Refusal;
 use rookery_actors::model::selector::Selector;
+use rookery_actors::model::time::Moment;
 use rookery_actors::router::listeners::tag;
 use serde::{Deserialize, Serialize};
 use utoipa::{IntoParams, ToSchema};
@@ -44,10 +45,10 @@ pub struct ListenerView {
     pub login: Option<String>,
     pub login_name: Option<String>,
     pub types: Vec<TypeView>,
-    /// `listening`, `retrying`, `away` while no client holds it, or `suspended` while its login or the catalog
+    /// `listening`, `retrying`, `paused`, `throttled` by its login's `wakes_per_hour`, `away` while no client holds it, or `suspended` while its login or the catalog
     /// does not allow one of its types.
     pub status: &'static str,
-    /// Why it is retrying or suspended.
+    /// Why it is retrying, throttled or suspended.
     pub detail: Option<String>,
     /// Events that are still to be handed over.
     pub waiting: u64,
@@ -91,6 +92,10 @@ pub async fn selectors(app: &App, listener: &Listener) -> Result<Result<Vec<Sele
     }
 }
 
+pub fn throttled(until: Moment) -> String {
+    format!("Its login's wakes_per_hour is used up, and allows the next event at {until}.")
+}
+
 /// Those that are queued again count as waiting.
 fn given_up(event: &SetAside) -> Option<(Position, &Failure)> {
     event.given_up.as_ref().filter(|_| !event.is_queued).map(|failure| (event.position, failure))
@@ -98,15 +103,21 @@ fn given_up(event: &SetAside) -> Option<(Position, &Failure)> {
 
 async fn view(app: &App, listener: Listener, is_held: bool, most: usize) -> Result<ListenerView, Problem> {
     let directory = app.router.directory();
-    let (status, detail, selectors) = match (selectors(app, &listener).await?, &listener.failure) {
-        (Err(refusal), _) => ("suspended", Some(refusal.to_string()), None),
-        (Ok(selectors), _) if !is_held => ("away", None, Some(selectors)),
-        (Ok(selectors), Some((_, failure))) => ("retrying", Some(failure.reason.clone()), Some(selectors)),
-        (Ok(selectors), None) => ("listening", None, Some(selectors)),
+    let selectors = selectors(app, &listener).await?;
+    let (ahead, wakes_left) = match &selectors {
+        Ok(selectors) => (
+            app.router.listeners.waiting(&listener, selectors, most).await?,
+            listener.wakes_left(selectors, Moment::now()),
+        ),
+        Err(_) => (Count::at_least(0), None),
     };
-    let ahead = match selectors {
-        Some(selectors) => app.router.listeners.waiting(&listener, &selectors, most).await?,
-        None => Count::at_least(0),
+    let (status, detail) = match (selectors, &listener.failure, wakes_left) {
+        _ if listener.pause.is_on => ("paused", None),
+        (Err(refusal), ..) => ("suspended", Some(refusal.to_string())),
+        _ if !is_held => ("away", None),
+        (_, Some((_, failure)), _) => ("retrying", Some(failure.reason.clone())),
+        (.., Some((0, next_at))) if ahead.value > 0 => ("throttled", Some(throttled(next_at))),
+        _ => ("listening", None),
     };
     let set_aside = directory.list::<SetAside>(&[tag::listener(&listener.id)], "", most).await?;
     let queued = directory.list::<SetAside>(&[tag::queued(&listener.id)], "", most).await?.len();
@@ -204,7 +215,9 @@ pub async fn send_again(app: &App, operator: &Operator, which: &str, what: Redel
             if events.is_empty() {
                 return Err(events::missing(app, &event_id));
             }
-            events.retain(|event| !event.is_damaged() && selectors.iter().any(|selector| selector.matches(event)));
+            events.retain(|event| {
+                !event.is_damaged() && selectors.iter().any(|selector| selector.covers(event) && !event.is_test)
+            });
             if events.is_empty() {
                 return Err(Problem::unprocessable("The event is damaged, or is not one that this listener is for."));
             }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use actix_web::web::{Data, Json, Path, Payload, Query};
 use actix_web::{HttpRequest, HttpResponse, delete, get, patch, post};
+use rookery_actors::model::budget::MOST_WAKES_PER_HOUR;
 use rookery_actors::model::dialect::Dialect;
 use rookery_actors::model::json::excerpt;
 use rookery_actors::model::login::Login;
@@ -19,6 +20,8 @@ use crate::config::check_tenant;
 use crate::context::App;
 use crate::keys::{Key, KeyKind};
 use crate::web::problem::Problem;
+
+const MOST_ACTORS: usize = 100;
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -36,6 +39,10 @@ pub struct NewLogin {
     /// `draft` or `final`, for a client that does not say which it speaks.
     #[schema(value_type = Option<String>)]
     pub dialect: Option<Dialect>,
+    /// An event whose actor is one of these does not wake the login.
+    pub acts_as: Option<Vec<String>>,
+    /// For each of its webhooks and listeners. That many may come at once, and the rest wait.
+    pub wakes_per_hour: Option<u32>,
 }
 
 pub type Pins = BTreeMap<String, Vec<Value>>;
@@ -52,10 +59,16 @@ pub struct LoginChange {
     #[serde(deserialize_with = "given")]
     #[schema(value_type = Option<String>)]
     pub dialect: Option<Option<Dialect>>,
+    /// `[]` removes them.
+    pub acts_as: Option<Vec<String>>,
+    /// `null` removes the limit.
+    #[serde(deserialize_with = "given")]
+    #[schema(value_type = Option<u32>)]
+    pub wakes_per_hour: Option<Option<u32>>,
 }
 
 /// Tells `null` from a member that is absent.
-fn given<'de, D: Deserializer<'de>>(member: D) -> Result<Option<Option<Dialect>>, D::Error> {
+fn given<'de, D: Deserializer<'de>, T: Deserialize<'de>>(member: D) -> Result<Option<Option<T>>, D::Error> {
     Option::deserialize(member).map(Some)
 }
 
@@ -69,6 +82,8 @@ pub struct LoginView {
     #[schema(value_type = Object)]
     pub only: Pins,
     pub dialect: Option<&'static str>,
+    pub acts_as: Vec<String>,
+    pub wakes_per_hour: Option<u32>,
     /// For an OAuth grant: the login whose key made it.
     pub parent: Option<String>,
     /// For a login from an external issuer.
@@ -80,7 +95,20 @@ pub struct LoginView {
 impl From<Login> for LoginView {
     fn from(login: Login) -> Self {
         let Login {
-            id, name, workspace, organization, scopes, only, dialect, parent, subject, client, created_at, ..
+            id,
+            name,
+            workspace,
+            organization,
+            scopes,
+            only,
+            dialect,
+            acts_as,
+            wakes_per_hour,
+            parent,
+            subject,
+            client,
+            created_at,
+            ..
         } = login;
         Self {
             id,
@@ -90,6 +118,8 @@ impl From<Login> for LoginView {
             scopes,
             only,
             dialect: dialect.map(Dialect::name),
+            acts_as,
+            wakes_per_hour,
             parent,
             subject,
             client: client.map(|client| client.name),
@@ -117,8 +147,21 @@ fn checked_scopes(mut scopes: Vec<String>) -> Result<Vec<String>, Problem> {
     Ok(scopes)
 }
 
+fn check_wake_rules(acts_as: Option<&[String]>, wakes_per_hour: Option<u32>) -> Result<(), Problem> {
+    let is_name = |name: &String| (1..=200).contains(&name.len());
+    if acts_as.is_some_and(|names| names.len() > MOST_ACTORS || !names.iter().all(is_name)) {
+        return Err(Problem::unprocessable(format!("`acts_as` takes up to {MOST_ACTORS} names of 1 to 200 bytes.")));
+    } else if wakes_per_hour.is_some_and(|wakes| !(1..=MOST_WAKES_PER_HOUR).contains(&wakes)) {
+        return Err(Problem::unprocessable(format!(
+            "`wakes_per_hour` must be 1 to {MOST_WAKES_PER_HOUR}, or null for no limit. To stop a webhook or listener, pause it."
+        )));
+    }
+    Ok(())
+}
+
 pub async fn create(app: &App, operator: &Operator, new: NewLogin) -> Result<Created, Problem> {
     check_name(&new.name)?;
+    check_wake_rules(new.acts_as.as_deref(), new.wakes_per_hour)?;
     let workspace = operator.place(new.workspace.as_deref())?;
     let organization = new.organization.as_deref().unwrap_or(workspace);
     if organization != workspace {
@@ -138,6 +181,8 @@ pub async fn create(app: &App, operator: &Operator, new: NewLogin) -> Result<Cre
         scopes,
         only,
         dialect: new.dialect,
+        acts_as: new.acts_as.unwrap_or_default(),
+        wakes_per_hour: new.wakes_per_hour,
         created_at,
         ..Login::default()
     };
@@ -189,7 +234,9 @@ fn check_pins(app: &App, pins: &Pins) -> Result<(), Problem> {
 }
 
 pub async fn change(app: &App, operator: &Operator, id: &str, change: LoginChange) -> Result<LoginView, Problem> {
-    let (LoginChange { scopes, only, dialect }, login) = (change, find(app, operator, id).await?);
+    let (LoginChange { scopes, only, dialect, acts_as, wakes_per_hour }, login) =
+        (change, find(app, operator, id).await?);
+    check_wake_rules(acts_as.as_deref(), wakes_per_hour.flatten())?;
     let scopes = scopes.map(checked_scopes).transpose()?;
     if login.subject.is_some() && (scopes.is_some() || only.is_some()) {
         return Err(Problem::unprocessable(
@@ -205,6 +252,8 @@ pub async fn change(app: &App, operator: &Operator, id: &str, change: LoginChang
         scopes: scopes.clone().unwrap_or(login.scopes),
         only: only.clone().unwrap_or(login.only),
         dialect: dialect.unwrap_or(login.dialect),
+        acts_as: acts_as.clone().unwrap_or(login.acts_as),
+        wakes_per_hour: wakes_per_hour.unwrap_or(login.wakes_per_hour),
         ..login
     };
     app.router.logins.change(id, move |login| login.map(&apply)).await?;
@@ -255,7 +304,7 @@ pub async fn list_logins(
     list(&app, &operator, &filter, &paging).await.map(Json)
 }
 
-/// Change a login's scopes, pins or dialect; its subscriptions obey before this returns
+/// Change a login's scopes, pins, dialect, `acts_as` or `wakes_per_hour`; its subscriptions obey before this returns
 #[utoipa::path(tag = "logins", request_body = LoginChange, responses((status = 200, body = LoginView)))]
 #[patch("/api/logins/{id}")]
 pub async fn change_login(

@@ -2,12 +2,14 @@
 
 pub mod actions;
 pub mod debug;
+mod derivations;
 pub mod events;
 mod explain;
 mod handovers;
 pub mod keys;
 pub mod listeners;
 pub mod logins;
+pub mod pauses;
 pub mod recent;
 pub mod subscriptions;
 mod system;
@@ -80,6 +82,10 @@ handlers![
     listeners::show_listener,
     listeners::redeliver_to_listener,
     listeners::delete_listener,
+    pauses::pause_webhook,
+    pauses::resume_webhook,
+    pauses::pause_listener,
+    pauses::resume_listener,
     events::list_events,
     events::emit_events,
     events::show_event,

@@ -8,6 +8,7 @@ use futures_util::{StreamExt, TryStreamExt, stream};
 use rookery_actors::model::json::excerpt;
 use rookery_actors::model::subscription::{Status, Subscription, tag};
 use rookery_actors::model::time::Moment;
+use rookery_actors::troubles::Trouble;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 use utoipa::{IntoParams, ToSchema};
@@ -15,6 +16,8 @@ use utoipa::{IntoParams, ToSchema};
 use super::{Operator, Page, Paging};
 use crate::context::App;
 use crate::web::problem::Problem;
+
+const HEALTHY: &str = "healthy";
 
 #[derive(Serialize, ToSchema)]
 pub struct SubscriptionView {
@@ -30,12 +33,14 @@ pub struct SubscriptionView {
     pub url: String,
     /// `active`; `held`, while the catalog does not allow it; or `suspended`, while its login does not.
     pub status: &'static str,
+    /// `healthy`, `failing`, `throttled` by its login's `wakes_per_hour`, or `paused`.
+    pub health: &'static str,
     pub refresh_before: String,
     pub created_at: String,
 }
 
 impl SubscriptionView {
-    pub async fn of(app: &App, record: &Subscription) -> Result<Self, Problem> {
+    pub async fn of(app: &App, record: &Subscription, trouble: Option<Trouble>) -> Result<Self, Problem> {
         Ok(Self {
             id: record.id.to_string(),
             workspace: record.workspace.to_string(),
@@ -45,6 +50,7 @@ impl SubscriptionView {
             arguments: serde_json::from_str(&record.arguments).unwrap_or_default(),
             url: record.url.to_string(),
             status: status(app, record).await?,
+            health: record.pause.is_on.then_some(Trouble::Paused).or(trouble).map_or(HEALTHY, Trouble::name),
             refresh_before: record.lease_end.to_string(),
             created_at: record.created_at.to_string(),
         })
@@ -73,6 +79,8 @@ pub struct SubscriptionFilter {
     pub name: Option<String>,
     /// Text to find in the id, client, type, arguments, URL, login or workspace. A page can then be short, and still have a next.
     pub search: Option<String>,
+    /// `healthy`, `failing`, `throttled` or `paused`. A page can then be short too.
+    pub health: Option<String>,
 }
 
 /// How many subscriptions one page of a search looks at, and how many of them at once.
@@ -107,8 +115,55 @@ pub async fn records(
         given(&filter.name, tag::name),
     ];
     let (tags, now): (Vec<_>, _) = (tags.into_iter().flatten().collect(), Moment::now());
-    let Some(text) = given(&filter.search, |text| text.trim().to_lowercase()) else {
-        let records = app.router.state().subscriptions(&tags, paging.cursor()?, paging.limit() + 1).await?;
+    let (text, health) =
+        (given(&filter.search, |text| text.trim().to_lowercase()), given(&filter.health, str::to_owned));
+    if let Some(health) = health.as_ref().filter(|health| *health != HEALTHY) {
+        let trouble = Trouble::ALL.into_iter().find(|trouble| trouble.name() == health);
+        let trouble =
+            trouble.ok_or_else(|| Problem::bad_request("`health` is healthy, failing, throttled or paused."))?;
+        let is_wanted = |record: &Subscription| {
+            let own = record.tags();
+            tags.iter().all(|tag| own.contains(tag))
+                && record.is_live(now)
+                && text.as_ref().is_none_or(|text| mentions(record, text))
+        };
+        return in_trouble(app, trouble, paging, is_wanted).await;
+    }
+    let mut page = search(app, operator, &tags, text, paging).await?;
+    if health.is_some() {
+        let troubles = app.router.subscriptions.troubles(page.data.iter().map(|record| record.id).collect()).await?;
+        page.data.retain(|record| !troubles.contains_key(&record.id));
+    }
+    Ok(page)
+}
+
+async fn in_trouble(
+    app: &App,
+    trouble: Trouble,
+    paging: &Paging,
+    is_wanted: impl Fn(&Subscription) -> bool,
+) -> Result<Page<Arc<Subscription>>, Problem> {
+    let ids = app.router.subscriptions.troubled(trouble, paging.cursor()?, SEARCHED.0).await?;
+    let mut data = Vec::new();
+    for (index, id) in ids.iter().enumerate() {
+        data.extend(app.router.state().subscription(*id).await?.filter(|record| is_wanted(record)));
+        if (data.len() == paging.limit() && index + 1 < ids.len()) || index + 1 == SEARCHED.0 {
+            return Ok(Page { data, next_cursor: Some(id.to_string()) });
+        }
+    }
+    Ok(Page { data, next_cursor: None })
+}
+
+async fn search(
+    app: &App,
+    operator: &Operator,
+    tags: &[String],
+    text: Option<String>,
+    paging: &Paging,
+) -> Result<Page<Arc<Subscription>>, Problem> {
+    let now = Moment::now();
+    let Some(text) = text else {
+        let records = app.router.state().subscriptions(tags, paging.cursor()?, paging.limit() + 1).await?;
         return Ok(paging.page(
             records,
             |record| record.id.to_string(),
@@ -120,7 +175,7 @@ pub async fn records(
     }
     let (mut found, mut after) = (Vec::new(), paging.cursor()?);
     for _ in 0..SEARCHED.0 / SEARCHED.1 {
-        let records = app.router.state().subscriptions(&tags, after, SEARCHED.1).await?;
+        let records = app.router.state().subscriptions(tags, after, SEARCHED.1).await?;
         after = records.get(SEARCHED.1 - 1).map(|record| record.id);
         found.extend(records.into_iter().filter(|record| record.is_live(now) && mentions(record, &text)));
         if after.is_none() || found.len() > paging.limit() {
@@ -158,7 +213,9 @@ pub async fn list_subscriptions(
     paging: Query<Paging>,
 ) -> Result<Json<Page<SubscriptionView>>, Problem> {
     let Page { data, next_cursor } = records(&app, &operator, &filter, &paging).await?;
-    let views = stream::iter(&data).then(|record| SubscriptionView::of(&app, record));
+    let troubles = app.router.subscriptions.troubles(data.iter().map(|record| record.id).collect()).await?;
+    let views =
+        stream::iter(&data).then(|record| SubscriptionView::of(&app, record, troubles.get(&record.id).copied()));
     Ok(Json(Page { data: views.try_collect().await?, next_cursor }))
 }
 

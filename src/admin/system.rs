@@ -24,6 +24,7 @@ pub async fn show_catalog(app: Data<App>, _operator: Operator) -> Json<Page<Valu
     let describe = |kind: &std::sync::Arc<rookery_actors::model::catalog::EventType>| {
         let mut descriptor = kind.descriptor.clone();
         descriptor["scope"] = kind.scope.as_str().into();
+        kind.definition.from.iter().for_each(|origin| descriptor["from"] = origin.as_str().into());
         descriptor
     };
     Json(Page { data: app.router.catalog().types().iter().map(describe).collect(), next_cursor: None })

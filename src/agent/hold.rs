@@ -25,6 +25,8 @@ pub struct Hold {
     tell: Tell,
     /// Of requests in a row.
     failures: Cell<u32>,
+    /// Until the budget allows more.
+    timer: Cell<Option<AbortOnDropHandle<()>>>,
     _task: AbortOnDropHandle<()>,
 }
 
@@ -39,6 +41,13 @@ struct State {
     /// Why it is over for good.
     end: RefCell<Option<Refused>>,
     changed: Rc<Notify>,
+}
+
+impl State {
+    fn look_again(&self) {
+        self.may_have_events.set(true);
+        self.changed.notify_one();
+    }
 }
 
 /// A pause between two tries, spread so that the clients of a router that has restarted do not all come at once.
@@ -72,7 +81,7 @@ impl Hold {
     pub fn keep(listener: Listener, connection: Option<Connection>, changed: Rc<Notify>, tell: Tell) -> Self {
         let state = Rc::new(State { changed, ..State::default() });
         let task = actix_web::rt::spawn(stay_connected(listener.clone(), connection, state.clone(), tell));
-        Self { listener, state, tell, failures: 0.into(), _task: AbortOnDropHandle::new(task) }
+        Self { listener, state, tell, failures: 0.into(), timer: None.into(), _task: AbortOnDropHandle::new(task) }
     }
 
     /// Adds the events that have come to `batch`, without waiting for any. An error is final.
@@ -86,7 +95,15 @@ impl Hold {
                 self.back_off(&error).await;
                 self.look_again();
             }
-            Ok(()) => self.failures.set(0),
+            Ok(retry_after) => {
+                self.failures.set(0);
+                let state = self.state.clone();
+                let later = |delay| async move {
+                    tokio::time::sleep(delay).await;
+                    state.look_again();
+                };
+                self.timer.set(retry_after.map(|delay| AbortOnDropHandle::new(actix_web::rt::spawn(later(delay)))));
+            }
         }
         Ok(())
     }
@@ -108,8 +125,7 @@ impl Hold {
 
     /// For when a batch is settled or dropped.
     pub fn look_again(&self) {
-        self.state.may_have_events.set(true);
-        self.state.changed.notify_one();
+        self.state.look_again();
     }
 
     /// An error is final.
@@ -133,8 +149,7 @@ async fn stay_connected(listener: Listener, mut connection: Option<Connection>, 
         if let Some(mut connection) = connection.take() {
             state.is_held.set(true);
             while connection.next().await.is_some() {
-                state.may_have_events.set(true);
-                state.changed.notify_one();
+                state.look_again();
             }
             state.is_held.set(false);
             pause().await;

@@ -108,20 +108,23 @@ impl Listener {
         .await
     }
 
-    /// Adds to `batch` until it has `limit` events, or all that there are.
-    pub async fn take(&self, batch: &mut Batch, limit: usize) -> Result<()> {
+    /// Adds to `batch` until it has `limit` events, or all that there are. Returns when to look again, if the
+    /// login's budget is used up.
+    pub async fn take(&self, batch: &mut Batch, limit: usize) -> Result<Option<Duration>> {
         #[derive(Deserialize)]
         struct Page {
             events: Vec<Item>,
             through: String,
             has_more: bool,
             truncated: bool,
+            retry_after_ms: Option<u64>,
         }
         #[derive(Deserialize)]
         struct Item {
             receipt: String,
             event: Box<RawValue>,
         }
+        let mut retry_after = None;
         while !batch.is_full(limit) {
             let room = limit - batch.events.len();
             let request = json!({ "limit": room, "after": batch.receipt.through, "payloads": self.wants_payloads });
@@ -137,6 +140,7 @@ impl Listener {
             batch.truncated |= page.truncated;
             batch.receipt.through = Some(page.through);
             if !page.has_more {
+                retry_after = page.retry_after_ms.map(Duration::from_millis);
                 break;
             }
         }
@@ -144,7 +148,7 @@ impl Listener {
         if batch.is_empty() {
             *batch = Batch::default();
         }
-        Ok(())
+        Ok(retry_after)
     }
 
     pub async fn settle(&self, receipt: &Receipt, outcome: Outcome, reason: &str) -> Result<()> {

@@ -248,6 +248,6 @@ pub async fn login_of(app: &App, issuer_keys: &IssuerKeys, settings: &Jwt, token
     } else if next != stored {
         directory.update(&own.id, follow).await?;
     }
-    let Login { client, dialect, .. } = next.unwrap_or_default();
-    Ok(Login { client, dialect, ..own })
+    let Login { client, dialect, acts_as, wakes_per_hour, .. } = next.unwrap_or_default();
+    Ok(Login { client, dialect, acts_as, wakes_per_hour, ..own })
 }

@@ -5,7 +5,7 @@ use awc::http::Method;
 use clap::Subcommand;
 use serde_json::Value;
 
-use super::manage::{Admin, Listing, Redelivery};
+use super::manage::{Admin, Listing, Pausing, Redelivery};
 use crate::agent::target;
 use crate::terminal::{fields, table};
 
@@ -28,6 +28,8 @@ pub enum Listeners {
     Show { id: String },
     /// Have it take one event again, or all that were given up since a time
     Redeliver(Redelivery),
+    #[command(flatten)]
+    Pausing(Pausing),
     /// End it, and with it its client
     Delete { id: String },
 }
@@ -44,6 +46,7 @@ impl Admin {
                 self.ask(Method::GET, &target(PATH, &[&id], &[]), &Value::Null, |listener, _| describe(listener)).await
             }
             Listeners::Redeliver(what) => self.redeliver(PATH, what).await,
+            Listeners::Pausing(command) => self.pause(PATH, command).await,
             Listeners::Delete { id } => self.delete(&target(PATH, &[&id], &[]), "Deleted.").await,
         }
     }

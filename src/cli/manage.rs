@@ -52,8 +52,14 @@ pub enum Logins {
         /// For a client that does not say which dialect it speaks
         #[arg(long, value_parser = ["draft", "final"])]
         dialect: Option<String>,
+        /// Events whose actor is one of these do not wake it
+        #[arg(long, value_name = "NAMES", value_delimiter = ',')]
+        acts_as: Vec<String>,
+        /// For each of its webhooks and listeners. That many may come at once, and the rest wait
+        #[arg(long, value_name = "N")]
+        wakes_per_hour: Option<u32>,
     },
-    /// Change a login's scopes, pins or dialect
+    /// Change a login's scopes, pins, dialect, or what wakes it
     #[command(alias = "update", group = clap::ArgGroup::new("changes").required(true).multiple(true))]
     Change {
         id: String,
@@ -69,6 +75,15 @@ pub enum Logins {
         /// For a client that does not say which dialect it speaks; auto removes it
         #[arg(long, value_parser = ["draft", "final", "auto"], group = "changes")]
         dialect: Option<String>,
+        /// Events whose actor is one of these do not wake it; '' removes them
+        #[arg(long, value_name = "NAMES", value_delimiter = ',', group = "changes")]
+        acts_as: Option<Vec<String>>,
+        /// For each of its webhooks and listeners
+        #[arg(long, value_name = "N", group = "changes")]
+        wakes_per_hour: Option<u32>,
+        /// Remove its limit on wakes
+        #[arg(long, conflicts_with = "wakes_per_hour", group = "changes")]
+        no_budget: bool,
     },
     /// Replace a login's scopes
     Scopes {
@@ -117,6 +132,9 @@ pub enum Subscriptions {
         /// Only those that mention this text
         #[arg(long)]
         search: Option<String>,
+        /// Only those of this health
+        #[arg(long, value_parser = ["healthy", "failing", "throttled", "paused"])]
+        health: Option<String>,
     },
     /// Show what a subscription's actor is doing
     Show { id: String },
@@ -126,6 +144,8 @@ pub enum Subscriptions {
     Retry { id: String },
     /// Send it one event again, or all that were given up since a time
     Redeliver(Redelivery),
+    #[command(flatten)]
+    Pausing(Pausing),
     /// Send it a test event
     Test {
         id: String,
@@ -138,6 +158,19 @@ pub enum Subscriptions {
     EndHeld,
 }
 
+#[derive(Subcommand)]
+pub enum Pausing {
+    /// Stop its delivery; its events wait in the log
+    Pause { id: String },
+    /// Have it go on, with its backlog
+    Resume {
+        id: String,
+        /// Drop what waits, and go on with the events from now on
+        #[arg(long)]
+        skip_backlog: bool,
+    },
+}
+
 #[derive(Args)]
 pub struct Redelivery {
     id: String,
@@ -146,40 +179,6 @@ pub struct Redelivery {
     /// A time such as 2027-01-31T09:30:00Z, or a duration such as 2h
     #[arg(long)]
     since: Option<String>,
-}
-
-#[derive(Args)]
-pub struct Which {
-    event_id: String,
-    /// Needed where the id is not unique
-    #[arg(long, short)]
-    workspace: Option<String>,
-    /// The event type; needed where the id is not unique
-    #[arg(long)]
-    name: Option<String>,
-}
-
-#[derive(Subcommand)]
-pub enum Events {
-    /// List recent events, newest first
-    List {
-        #[command(flatten)]
-        listing: Listing,
-        /// Only this event type
-        #[arg(long)]
-        name: Option<String>,
-    },
-    /// Show an event, whom it matched, and every attempt
-    Show(Which),
-    /// Say why a subscription or listener did or did not get an event
-    Explain {
-        #[command(flatten)]
-        which: Which,
-        /// A subscription's id, or a listener's id or name
-        subscription: String,
-    },
-    /// List recently refused ingests and failed subscribes, with reasons
-    Refused(Listing),
 }
 
 pub struct Admin {
@@ -253,6 +252,14 @@ impl Admin {
         .await
     }
 
+    pub async fn pause(&self, path: &str, command: Pausing) -> Result<()> {
+        let (id, action, body, done) = match command {
+            Pausing::Pause { id } => (id, "pause", json!({}), "Paused."),
+            Pausing::Resume { id, skip_backlog } => (id, "resume", json!({ "skip_backlog": skip_backlog }), "Resumed."),
+        };
+        self.act(&target(path, &[&id, action], &[]), &body, |_| done.into()).await
+    }
+
     pub async fn redeliver(&self, path: &str, Redelivery { id, event_id, since }: Redelivery) -> Result<()> {
         let describe = |queued: &Value| format!("Events to be sent again: {}.", queued["count"]);
         self.act(&target(path, &[&id, "redeliver"], &[]), &json!({ "eventId": event_id, "since": since }), describe)
@@ -267,11 +274,11 @@ impl Admin {
                     PATH,
                     &listing,
                     &[("subject", &subject)],
-                    &["id", "name", "workspace", "client", "dialect", "only", "scopes"],
+                    &["id", "name", "workspace", "client", "dialect", "only", "acts_as", "wakes_per_hour", "scopes"],
                 )
                 .await
             }
-            Logins::Create { name, mut scopes, workspace, organization, only, dialect } => {
+            Logins::Create { name, mut scopes, workspace, organization, only, dialect, acts_as, wakes_per_hour } => {
                 if scopes.is_empty() {
                     scopes = self
                         .client
@@ -289,16 +296,23 @@ impl Admin {
                     "organization": organization,
                     "only": pins(only)?,
                     "dialect": dialect,
+                    "acts_as": names(acts_as),
+                    "wakes_per_hour": wakes_per_hour,
                 });
                 self.create(PATH, &login).await
             }
-            Logins::Change { id, scopes, only, no_pins, dialect } => {
+            Logins::Change { id, scopes, only, no_pins, dialect, acts_as, wakes_per_hour, no_budget } => {
                 let only = (no_pins || !only.is_empty()).then(|| pins(only)).transpose()?;
-                let mut change = json!({ "scopes": scopes, "only": only });
+                let mut change = json!({ "scopes": scopes, "only": only, "acts_as": acts_as.map(names) });
+                if no_budget || wakes_per_hour.is_some() {
+                    change["wakes_per_hour"] = json!(wakes_per_hour);
+                }
                 if let Some(dialect) = dialect {
                     change["dialect"] = json!(Some(dialect).filter(|dialect| dialect != "auto"));
                 }
-                let describe = |login: &Value, _: &str| fields(login, &["id", "name", "scopes", "only", "dialect"]);
+                let describe = |login: &Value, _: &str| {
+                    fields(login, &["id", "name", "scopes", "only", "dialect", "acts_as", "wakes_per_hour"])
+                };
                 self.ask(Method::PATCH, &target(PATH, &[&id], &[]), &change, describe).await
             }
             Logins::Scopes { id, scopes } => {
@@ -335,10 +349,17 @@ impl Admin {
             login: None,
             name: None,
             search: None,
+            health: None,
         }) {
-            Subscriptions::List { listing, login, name, search } => {
-                let columns = ["id", "client", "workspace", "name", "arguments", "status", "refresh_before"];
-                self.list(PATH, &listing, &[("login", &login), ("name", &name), ("search", &search)], &columns).await
+            Subscriptions::List { listing, login, name, search, health } => {
+                let columns = ["id", "client", "workspace", "name", "arguments", "status", "health", "refresh_before"];
+                self.list(
+                    PATH,
+                    &listing,
+                    &[("login", &login), ("name", &name), ("search", &search), ("health", &health)],
+                    &columns,
+                )
+                .await
             }
             Subscriptions::Show { id } => {
                 self.ask(Method::GET, &target("/debug/actors", &[&id], &[]), &Value::Null, |actor, _| {
@@ -357,6 +378,7 @@ impl Admin {
                 .await
             }
             Subscriptions::Redeliver(what) => self.redeliver(PATH, what).await,
+            Subscriptions::Pausing(command) => self.pause(PATH, command).await,
             Subscriptions::Test { id, data } => {
                 let data = if data.is_empty() { Value::Null } else { serde_json::from_str(&terminal::object(&data)?)? };
                 self.act(&target(PATH, &[&id, "test"], &[]), &json!({ "data": data }), |queued| {
@@ -372,38 +394,6 @@ impl Admin {
             Subscriptions::Delete { id } => self.delete(&target(PATH, &[&id], &[]), "Deleted.").await,
         }
     }
-
-    pub async fn events(&self, command: Option<Events>) -> Result<()> {
-        const PATH: &str = "/api/events";
-        let one = |which: &Which, subscription| {
-            target(
-                PATH,
-                &[&which.event_id],
-                &[("workspace", &which.workspace), ("name", &which.name), ("subscription", &subscription)],
-            )
-        };
-        match command.unwrap_or(Events::List { listing: Listing::default(), name: None }) {
-            Events::List { listing, name } => {
-                self.list(
-                    PATH,
-                    &listing,
-                    &[("name", &name)],
-                    &["eventId", "workspace", "name", "accepted_at", "status", "bytes"],
-                )
-                .await
-            }
-            Events::Show(which) => self.ask(Method::GET, &one(&which, None), &Value::Null, describe_trace).await,
-            Events::Explain { which, subscription } => {
-                self.ask(Method::GET, &one(&which, Some(subscription)), &Value::Null, |trace, _| {
-                    cell(&trace["explanation"]["detail"])
-                })
-                .await
-            }
-            Events::Refused(listing) => {
-                self.list("/api/refusals", &listing, &[], &["at", "count", "kind", "who", "detail"]).await
-            }
-        }
-    }
 }
 
 fn describe_actor(actor: &Value) -> String {
@@ -416,6 +406,8 @@ fn describe_actor(actor: &Value) -> String {
         "arguments",
         "url",
         "status",
+        "health",
+        "throttled_until",
         "refresh_before",
         "dialect",
         "in_flight",
@@ -435,34 +427,8 @@ fn describe_actor(actor: &Value) -> String {
             .unwrap_or_default()
 }
 
-fn describe_trace(trace: &Value, text: &str) -> String {
-    let mut rows = Vec::new();
-    for delivery in trace["deliveries"].as_array().into_iter().flatten() {
-        let attempts =
-            delivery["attempts"].as_array().filter(|attempts| !attempts.is_empty()).cloned().unwrap_or(vec![json!({})]);
-        for mut row in attempts {
-            (row["subscription"], row["delivery"]) = (delivery["subscription"].clone(), delivery["status"].clone());
-            rows.push(row);
-        }
-    }
-    let mut tables = Vec::new();
-    if !rows.is_empty() {
-        tables.push(table(&rows, &["subscription", "delivery", "at", "status", "duration_ms", "detail"]));
-    }
-    if let Some(listeners) = trace["listeners"].as_array().filter(|listeners| !listeners.is_empty()) {
-        tables.push(table(listeners, &["listener", "name", "status", "detail"]));
-    }
-    let deliveries = if tables.is_empty() {
-        "No webhook or listener matched it. To learn why not: rookery events explain EVENT_ID SUBSCRIPTION".into()
-    } else {
-        tables.join("\n\n")
-    };
-    let data = json_line(rookery_actors::model::json::member(text, "data").unwrap_or_default());
-    format!(
-        "{}\n{:13}{data}\n\n{deliveries}",
-        fields(trace, &["eventId", "workspace", "name", "timestamp", "accepted_at", "status"]),
-        "data"
-    )
+fn names(words: Vec<String>) -> Vec<String> {
+    words.iter().map(|word| word.trim()).filter(|name| !name.is_empty()).map(Into::into).collect()
 }
 
 /// From words of the form `filter=text` and `filter:=json`.

@@ -2,6 +2,7 @@
 
 mod demo;
 mod emit;
+mod events;
 mod held;
 mod listeners;
 mod manage;
@@ -90,7 +91,7 @@ enum Command {
     /// List, inspect and delete listeners, and redeliver what they gave up
     Listeners(Group<listeners::Listeners>),
     /// List events, trace one, or explain why it did not arrive
-    Events(Group<manage::Events>),
+    Events(Group<events::Events>),
     /// Send events, from arguments, a file or standard input
     Emit(emit::Emit),
     /// Print events as they come, or run a command for them

@@ -4,6 +4,7 @@ use std::net::ToSocketAddrs;
 use std::time::Duration;
 
 use humantime::format_duration;
+use rookery_actors::model::catalog::Digest;
 use url::Url;
 
 use super::Config;
@@ -86,6 +87,15 @@ pub fn check(config: &Config, mistakes: &mut Mistakes) {
         format_duration(span)
     );
     mistakes.require(storage.retention >= span, "storage.retention", &message);
+    for kind in config.catalog.types() {
+        let Some(Digest { longest, .. }) = &kind.definition.digest else { continue };
+        let message = format!(
+            "{} is not longer than the digest {} may gather, so its events would vanish first",
+            format_duration(storage.retention),
+            kind.name
+        );
+        mistakes.require(storage.retention > *longest, "storage.retention", &message);
+    }
     mistakes.require(callbacks.retry_delays.len() <= 200, "callbacks.retry_delays", "give at most 200 delays");
     let message =
         "plain HTTP goes only into callbacks.allow_networks, which is empty; list a range such as \"127.0.0.0/8\"";

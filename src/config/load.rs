@@ -3,7 +3,8 @@
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, bail};
-use rookery_actors::model::catalog::{Catalog, Definition, EventType, OWN_TOOLS};
+use rookery_actors::model::catalog::{Catalog, Definition, OWN_TOOLS};
+use rookery_actors::model::derived;
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 use serde_path_to_error::Segment;
@@ -228,7 +229,7 @@ pub fn tables<'a>(tree: &'a Value, path: &'a str) -> impl Iterator<Item = (Strin
 }
 
 fn catalog(tree: &Value, folder: &Path, mistakes: &mut Mistakes) -> Catalog {
-    let (mut types, mut names) = (Vec::new(), std::collections::HashSet::new());
+    let (mut definitions, mut paths, mut names) = (Vec::new(), Vec::new(), std::collections::HashSet::new());
     let mut tools: std::collections::HashSet<_> = OWN_TOOLS.map(String::from).into();
     for (path, table) in tables(tree, "events") {
         let Some(mut definition) = read::<Definition>(table.clone(), &path, mistakes) else { continue };
@@ -252,7 +253,12 @@ fn catalog(tree: &Value, folder: &Path, mistakes: &mut Mistakes) -> Catalog {
             definition.payload_schema =
                 schema.map_err(|error| mistakes.add(&format!("{path}.payload_schema"), format!("{error:#}"))).ok();
         }
-        match EventType::new(definition) {
+        definitions.push(definition);
+        paths.push(path);
+    }
+    let mut types = Vec::new();
+    for (made, path) in derived::resolve(&definitions).into_iter().zip(paths) {
+        match made {
             Ok(kind) => types.push(kind),
             Err(found) => found.into_iter().for_each(|(key, message)| mistakes.add(&format!("{path}.{key}"), message)),
         }

@@ -29,6 +29,15 @@ fn dialect(v: &Visit) -> Option<Dialect> {
     [Dialect::Draft, Dialect::Final].into_iter().find(|dialect| dialect.name() == v.form.get("dialect"))
 }
 
+fn acts_as(v: &Visit) -> Vec<String> {
+    v.form.get("acts_as").split(',').map(str::trim).filter(|name| !name.is_empty()).map(Into::into).collect()
+}
+
+fn wakes_per_hour(v: &Visit) -> Result<Option<u32>, Problem> {
+    let wakes = v.form.given("wakes_per_hour").map(|wakes| wakes.trim().parse()).transpose();
+    wakes.map_err(|_| Problem::unprocessable("Give the wakes for each hour as a whole number, or none for no limit."))
+}
+
 pub(super) async fn logins(v: &Visit<'_>, is_post: bool) -> Outcome {
     let mut new_key = None;
     if is_post {
@@ -39,6 +48,8 @@ pub(super) async fn logins(v: &Visit<'_>, is_post: bool) -> Outcome {
             organization: None,
             only: None,
             dialect: dialect(v),
+            acts_as: Some(acts_as(v)),
+            wakes_per_hour: wakes_per_hour(v)?,
         };
         new_key = Some(logins::create(v.app, &v.operator, new).await?.key);
     }
@@ -64,6 +75,10 @@ pub(super) async fn change_login(v: &Visit<'_>, id: &str, action: &str) -> Outco
                 |_| Problem::unprocessable(r#"Write the pins as in {"mailbox_id": ["mbx_1"]}, or {} for none."#);
             let only = serde_json::from_str(v.form.get("only")).map_err(wrong)?;
             change(LoginChange { only: Some(only), ..LoginChange::default() }).await?
+        }
+        "wakes" => {
+            let (acts_as, wakes_per_hour) = (Some(acts_as(v)), Some(wakes_per_hour(v)?));
+            change(LoginChange { acts_as, wakes_per_hour, ..LoginChange::default() }).await?
         }
         "dialect" => change(LoginChange { dialect: Some(dialect(v)), ..LoginChange::default() }).await?,
         _ => return Err(Problem::not_found("A login has no such action.")),

@@ -5,7 +5,7 @@ use askama::Template;
 use super::{Outcome, Visit, done, show as render};
 use crate::admin::actions::Redelivery;
 use crate::admin::listeners::{ListenerDetails, ListenerFilter, ListenerView, TypeView};
-use crate::admin::{Page, listeners};
+use crate::admin::{Page, listeners, pauses};
 use crate::web::problem::Problem;
 
 fn filters(interest: &TypeView) -> Vec<String> {
@@ -39,6 +39,10 @@ pub(super) async fn show(v: &Visit<'_>, id: &str) -> Outcome {
 pub(super) async fn act(v: &Visit<'_>, id: &str, action: &str) -> Outcome {
     match action {
         "delete" => listeners::remove(v.app, &v.operator, id).await.and_then(|()| done("listeners", action, 1)),
+        "pause" | "resume" | "skip" => {
+            pauses::listener(v.app, &v.operator, id, super::switch(action)).await?;
+            done(&format!("listeners/{}", super::escape(id)), action, 1)
+        }
         "redeliver" => {
             let what = Redelivery { event_id: v.form.given("eventId"), since: v.form.given("since") };
             let queued = listeners::send_again(v.app, &v.operator, id, what).await?;

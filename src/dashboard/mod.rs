@@ -14,6 +14,7 @@ use actix_web::web::{self, Data, Payload, ServiceConfig};
 use actix_web::{HttpRequest, HttpResponse};
 use askama::Template;
 use percent_encoding::{NON_ALPHANUMERIC, percent_decode_str, utf8_percent_encode};
+use rookery_actors::model::subscription::Switch;
 
 pub use self::charts::sample;
 use crate::admin::{Operator, Paging};
@@ -137,6 +138,14 @@ fn done(path: &str, what: &str, count: usize) -> Outcome {
     Ok(page::see_other(&format!("{HOME}/{path}?done={what}&count={count}")))
 }
 
+fn switch(action: &str) -> Switch {
+    match action {
+        "pause" => Switch::Pause,
+        "skip" => Switch::SkipBacklog,
+        _ => Switch::Resume,
+    }
+}
+
 fn escape(text: &str) -> impl std::fmt::Display {
     utf8_percent_encode(text, const { &NON_ALPHANUMERIC.remove(b'_').remove(b'-').remove(b'.') })
 }
@@ -148,14 +157,16 @@ impl Visit<'_> {
 
     /// This page with the same filters, further on.
     fn next(&self, cursor: &str) -> String {
-        let filters = ["search", "workspace", "name", "login", "subject"]
+        let filters = ["search", "workspace", "name", "login", "subject", "health"]
             .into_iter()
             .filter_map(|key| Some(format!("{key}={}&", escape(&self.query.given(key)?))));
         format!("{}?{}cursor={}", self.path, filters.collect::<String>(), escape(cursor))
     }
 
     fn is_filtered(&self) -> bool {
-        ["search", "workspace", "name", "login", "subject", "cursor"].iter().any(|key| self.query.given(key).is_some())
+        ["search", "workspace", "name", "login", "subject", "health", "cursor"]
+            .iter()
+            .any(|key| self.query.given(key).is_some())
     }
 
     /// Only a word travels in the address, so that no link can make the page say something else.
@@ -167,6 +178,10 @@ impl Visit<'_> {
             "scopes" => "The scopes are saved and in force.".into(),
             "pins" => "The pins are saved and in force.".into(),
             "dialect" => "The dialect is saved. Each webhook takes it at its next renewal.".into(),
+            "wakes" => "What wakes the login is saved and in force.".into(),
+            "pause" => "It is paused, and its events wait.".into(),
+            "resume" => "It goes on, with its backlog.".into(),
+            "skip" => "It goes on with the events from now on.".into(),
             "test" => "A test event is on its way.".into(),
             "retry" => format!("Retries brought forward: {count}."),
             "redeliver" => format!("Events to be sent again: {count}."),
@@ -195,8 +210,8 @@ impl Visit<'_> {
 
     fn tone(&self, status: &str) -> &'static str {
         match status {
-            "active" | "listening" | "delivered" | "accepted" => "good",
-            "failing" | "retrying" | "suspended" | "held" | "declined" | "too_large" => "warn",
+            "active" | "listening" | "made" | "delivered" | "accepted" => "good",
+            "failing" | "throttled" | "paused" | "retrying" | "suspended" | "held" | "declined" | "too_large" => "warn",
             "down" | "given_up" | "expired" | "stale" | "damaged" => "bad",
             _ => "soft",
         }

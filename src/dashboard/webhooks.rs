@@ -11,7 +11,7 @@ use crate::admin::debug::ActorView;
 use crate::admin::events::{Delivery, EventView};
 use crate::admin::recent::EndedView;
 use crate::admin::subscriptions::SubscriptionFilter;
-use crate::admin::{actions, debug, events, recent, subscriptions};
+use crate::admin::{actions, debug, events, pauses, recent, subscriptions};
 use crate::web::problem::Problem;
 
 const RECENT_EVENTS: usize = 20;
@@ -20,8 +20,10 @@ impl ActorView {
     /// The status, with what the actor knows of its callback.
     fn health(&self) -> &'static str {
         match (self.subscription.status, self.paced, self.last_error) {
+            _ if self.subscription.health == "paused" => "paused",
             ("active", true, _) => "down",
             ("active", _, Some(_)) => "failing",
+            ("active", ..) if self.throttled_until.is_some() => "throttled",
             (status, ..) => status,
         }
     }
@@ -64,6 +66,7 @@ pub(super) async fn list(v: &Visit<'_>) -> Outcome {
         login: v.query.given("login"),
         name: v.query.given("name"),
         search: v.query.given("search"),
+        health: v.query.given("health"),
     };
     let page = subscriptions::records(v.app, &v.operator, &filter, &v.paging()).await?;
     let has_logos = page.data.iter().map(|record| record.client.as_ref().is_some_and(|client| client.logo.is_some()));
@@ -138,6 +141,10 @@ pub(super) async fn act(v: &Visit<'_>, id: &str, action: &str) -> Outcome {
     let (app, operator) = (v.app, &v.operator);
     let queued = match action {
         "delete" => return subscriptions::remove(app, operator, id).await.and_then(|()| done("webhooks", action, 1)),
+        "pause" | "resume" | "skip" => {
+            pauses::webhook(app, operator, id, super::switch(action)).await?;
+            return done(&format!("webhooks/{id}"), action, 1);
+        }
         "retry" => actions::retry(app, operator, id).await?,
         "redeliver" => {
             actions::send_again(

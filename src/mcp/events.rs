@@ -9,6 +9,7 @@ use rookery_actors::model::login::Login;
 use rookery_actors::model::refusal::Refusal;
 use rookery_actors::model::scope::WEBHOOK_SCOPE;
 use rookery_actors::model::secret::SigningSecret;
+use rookery_actors::model::time::{Moment, millis};
 use rookery_actors::router::{Identity, SubscribeRequest, Subscribed, Topic};
 use rookery_actors::store::Order;
 use rookery_actors::subscription::Report;
@@ -99,6 +100,12 @@ fn delivery_status(report: &Report) -> Value {
     let failed_since = report.error.map(|error| error.failing_since);
     for (key, time) in [("lastDeliveryAt", report.last_delivery_at), ("failedSince", failed_since)] {
         time.into_iter().for_each(|time| status[key] = time.to_string().into());
+    }
+    if let Some(until) = report.throttled_until {
+        status["throttled"] = true.into();
+        if until != Moment::NEVER {
+            status["retryAfterMs"] = millis(until.since(Moment::now())).into();
+        }
     }
     status
 }

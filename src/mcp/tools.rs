@@ -9,6 +9,7 @@ use rookery_actors::model::json;
 use rookery_actors::model::json::{excerpt, quote};
 use rookery_actors::model::login::Login;
 use rookery_actors::model::refusal::Refusal;
+use rookery_actors::model::selector::Selector;
 use rookery_actors::reader::SEARCHED_PAGES;
 use rookery_actors::store::Bounds;
 use serde_json::{Value, json};
@@ -172,7 +173,8 @@ async fn recent(app: &App, login: &Login, input: &Value, pages: usize) -> Result
     } else {
         vec![login.select(&params::event_type(app, input)?, arguments)]
     };
-    let (selectors, reader) = (selectors.into_iter().collect::<Result<Vec<_>, _>>()?, app.router.reader());
+    let selectors = selectors.into_iter().map(|selector| selector.map(Selector::without_rules));
+    let (selectors, reader) = (selectors.collect::<Result<Vec<_>, _>>()?, app.router.reader());
     let Bounds { trimmed, head } = reader.log.bounds().await?;
     let last = params::resume(input)?.cursor.map_or(head, |cursor| cursor.position.min(head));
     let page = reader.latest(&selectors, trimmed + 1..=last, limit, pages).await?;

@@ -13,6 +13,7 @@ use rookery_actors::model::event::write_cursor;
 use rookery_actors::model::json;
 use rookery_actors::model::listener::{Listener, Outcome};
 use rookery_actors::model::refusal::Refusal;
+use rookery_actors::model::time::Moment;
 use rookery_actors::router::listeners::{Claim, ListenerError, Opened, Settlement, Signal, Terms};
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -129,7 +130,9 @@ async fn take(
         answer.push_str("}}");
     }
     let (through, has_more, truncated) = (epochs.cursor(taken.through), taken.has_more, taken.truncated);
-    let _ = write!(answer, r#"],"through":"{through}","has_more":{has_more},"truncated":{truncated}}}"#);
+    let _ = write!(answer, r#"],"through":"{through}","has_more":{has_more},"truncated":{truncated}"#);
+    let retry_after = taken.retry_at.map(|at| at.since(Moment::now()).as_millis() as u64 + 1);
+    let _ = write!(answer, r#","retry_after_ms":{}}}"#, json!(retry_after));
 
     let unread = Refusal::Exhausted { limit: "bytes of unread answers", max: BUDGET_BYTES as u64 };
     let room = app.answers.try_take(&owner.id, answer.len()).ok_or(ListenerError::from(unread))?;

@@ -150,6 +150,11 @@ impl Intake {
                 excerpt(&name)
             ))
         })?;
+        if let Some(origin) = &kind.definition.from {
+            return Err(Problem::unprocessable(format!(
+                "its type {name} is derived, so only Rookery makes it; send {origin}"
+            )));
+        }
         let (id, time, data) = match version.as_deref() {
             None => {
                 let data = form.data.ok_or_else(|| {

@@ -179,7 +179,9 @@ impl Provider {
             action.as_deref().unwrap_or_default(),
         ]
         .concat();
-        let Ok(kind) = catalog.get(&name) else { return Ok(Taken::Ignored(name)) };
+        let Some(kind) = catalog.get(&name).ok().filter(|kind| kind.definition.from.is_none()) else {
+            return Ok(Taken::Ignored(name));
+        };
 
         let workspace = match source.workspace_field.all().first() {
             Some(field) => members

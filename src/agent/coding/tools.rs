@@ -155,9 +155,9 @@ async fn watches(connection: &Connection, client: &Client, conversation: &Conver
         let taken = conversation.listener(client, &watch.id).take(&mut Batch::default(), 1).await;
         let status = match taken {
             Err(error) => format!("not working: {}", connection.advice(&error)),
-            Ok(()) if watch.expires_at <= Moment::now() => "expired".into(),
-            Ok(()) if watch.may_wake_at() > Moment::now() => format!("at its cap until {}", watch.may_wake_at()),
-            Ok(()) => "watching".into(),
+            Ok(_) if watch.expires_at <= Moment::now() => "expired".into(),
+            Ok(_) if watch.may_wake_at() > Moment::now() => format!("at its cap until {}", watch.may_wake_at()),
+            Ok(_) => "watching".into(),
         };
         json!({
             "id": watch.id,
