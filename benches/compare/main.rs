@@ -23,6 +23,7 @@ mod signing;
 mod system;
 mod throughput;
 mod turns;
+mod wakes;
 mod wire;
 
 use futures_util::future::LocalBoxFuture;
@@ -48,6 +49,7 @@ const GROUPS: &[Group] = groups![
     reading::replay,
     listeners::listeners,
     listeners::agents,
+    wakes::wakes,
     edges::provider,
     edges::upstream,
     edges::stdio,

@@ -88,6 +88,9 @@ async fn serve(acceptor: tokio_rustls::TlsAcceptor, socket: TcpStream, tally: Rc
             continue;
         } else if tally.is_down.get() || head.starts_with(b"POST /fail") {
             &b"HTTP/1.1 500 Down\r\ncontent-length: 0\r\n\r\n"[..]
+        } else if head.starts_with(b"POST /digest") {
+            memchr::memmem::find_iter(body, br#""seq":"#).for_each(|at| tally.count(0, &body[at..]));
+            OK
         } else {
             tally.count(tally.copies.borrow().get(value("x-mcp-subscription-id")).map_or(0, |copy| *copy), body);
             if !tally.delay.get().is_zero() {

@@ -3,6 +3,7 @@
 use std::collections::HashSet;
 use std::process::Command;
 
+use crate::derived;
 use crate::process::under_load;
 use crate::support::postgres::Server;
 use crate::support::*;
@@ -16,7 +17,11 @@ struct Cluster {
 
 impl Cluster {
     fn start(nodes: usize, settings: &[(&str, &str)]) -> Self {
-        let (database, mut rig) = (Server::start(&[]), Rig::prepare(&format!("{SHIPPED}{NOTE_TYPE}"), settings));
+        Self::with_config(&format!("{SHIPPED}{NOTE_TYPE}"), nodes, settings)
+    }
+
+    fn with_config(config: &str, nodes: usize, settings: &[(&str, &str)]) -> Self {
+        let (database, mut rig) = (Server::start(&[]), Rig::prepare(config, settings));
         rig.process.use_postgres(&database.url("postgres"));
         let mut cluster =
             Self { others: (1..nodes).map(|_| rig.process.twin()).collect(), rig: rig.started(), database };
@@ -368,4 +373,32 @@ fn a_listener_has_one_holder_and_one_place_on_every_node() {
     cluster.node(1).start();
     http::call("DELETE", &cluster.urls("/api/listeners/n")[1], ADMIN_KEY, &Value::Null).expect(204);
     assert_eq!(second.exit(), Some(1));
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn each_event_is_in_one_digest_through_hand_overs() {
+    let digest = "from = 'note.added'\ndigest = { quiet = '200ms', longest = '700ms', most = 40 }";
+    let config = format!("{NOTE_TYPE}[[events]]\nname = '{}'\nscope = 'bursts:read'\n{digest}", derived::BURST);
+    let mut cluster = Cluster::with_config(&config, 2, &[]);
+    let agent = derived::reader(&cluster.rig);
+    let cursor = agent.cursor(derived::BURST);
+    let accepted = under_load(&cluster.urls("/ingest"), &cluster.rig.source.clone(), |wait_for_more| {
+        // Each node owns the type at some time, and each leaves in both ways.
+        for (index, signal) in [(0, Signal::TERM), (1, Signal::KILL), (0, Signal::KILL), (1, Signal::TERM)] {
+            wait_for_more(300);
+            cluster.node(index).stop(signal);
+            wait_for_more(100);
+            cluster.node(index).start_again();
+            cluster.wait_for_balance(2);
+        }
+    });
+    // A request that a kill cut off may have been stored too.
+    let all = until("every event", || {
+        let all = derived::digested(&agent, &cursor, accepted.len()).concat();
+        let distinct: HashSet<_> = all.iter().collect();
+        assert_eq!(distinct.len(), all.len());
+        accepted.iter().all(|id| distinct.contains(id)).then_some(all.len())
+    });
+    assert!(all >= 1600);
 }
