@@ -136,6 +136,9 @@ async fn given_up_since(app: &App, record: &Subscription, since: Moment) -> Resu
 
 pub async fn test(app: &App, operator: &Operator, id: &str, what: TestEvent) -> Result<Queued, Problem> {
     let (record, selector) = active(app, operator, id).await?;
+    if record.pause.is_on {
+        return Err(Problem::new(StatusCode::CONFLICT, "The subscription is paused; resume it first."));
+    }
     let data = what.data.unwrap_or_else(|| sample_for(&selector)).to_string();
     let submission = Submission {
         workspace: &record.workspace,

@@ -17,7 +17,7 @@ use serde_json::value::RawValue;
 use utoipa::{IntoParams, ToSchema};
 
 use super::derivations::{self, Derived};
-use super::explain::{Explanation, explain};
+use super::explain::{Explanation, explain, selector_if_own};
 use super::handovers::{self, Handover};
 use super::keys::InWorkspace;
 use super::{Operator, Page, Paging};
@@ -112,7 +112,7 @@ pub struct Trace {
 pub struct Delivery {
     pub subscription: String,
     /// `delivered`, `pending`, `retrying`, `given_up`, `declined`, `too_large`, `expired`, `stale`, `dropped`,
-    /// `damaged`, or `settled` where the history no longer says how it ended.
+    /// `damaged`, `skipped`, `own_event`, or `settled` where the history no longer says how it ended.
     pub status: &'static str,
     pub attempts: Vec<AttemptView>,
 }
@@ -304,7 +304,7 @@ pub async fn delivery(app: &App, id: SubscriptionId, event: &Event, entries: &[E
     let mut delivery = Delivery::new(
         id,
         entries,
-        record.is_some_and(|record| {
+        record.as_ref().is_some_and(|record| {
             record.status == rookery_actors::model::subscription::Status::Active && is_for_it(record.start)
         }),
     );
@@ -315,6 +315,13 @@ pub async fn delivery(app: &App, id: SubscriptionId, event: &Event, entries: &[E
     {
         let watermark = app.router.commands.inspect(id, 0).await?.map_or(0, |inspection| inspection.report.watermark);
         delivery.status = if watermark >= event.position { "settled" } else { delivery.status };
+    }
+    if let Some(record) = record {
+        if delivery.status == Verdict::Dropped.name() && record.pause.has_skipped(event.position) {
+            delivery.status = "skipped";
+        } else if delivery.status == "settled" && selector_if_own(app, &record, event).await?.is_some() {
+            delivery.status = "own_event";
+        }
     }
     Ok(delivery)
 }

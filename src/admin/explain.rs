@@ -8,7 +8,7 @@ use rookery_actors::model::json::{excerpt, shorten};
 use rookery_actors::model::limits::BODY_BYTES;
 use rookery_actors::model::listener::Listener;
 use rookery_actors::model::selector::{Miss, Selector};
-use rookery_actors::model::subscription::{Status, SubscriptionId};
+use rookery_actors::model::subscription::{Status, Subscription, SubscriptionId};
 use rookery_actors::model::time::Moment;
 use rookery_actors::router::Ended;
 use rookery_actors::subscription::Report;
@@ -58,6 +58,12 @@ pub async fn explain(
     };
     if let Some(entries) = history.get(&id) {
         let delivery = delivery(app, id, event, entries).await?;
+        if delivery.status == "own_event"
+            && let Some(selector) =
+                selector_if_own(app, &*subscriptions::find(app, operator, text).await?, event).await?
+        {
+            return say(own_event(&selector, event));
+        }
         let report = match delivery.status {
             "pending" => app.router.commands.inspect(id, 0).await?.map(|inspection| inspection.report),
             _ => None,
@@ -90,12 +96,8 @@ pub async fn explain(
     if let Some(answer) = mismatch(app, event, &record.workspace, &record.name, &record.arguments) {
         return say(answer);
     }
-    if let Some(selector) = Selector::stored(&app.router.catalog(), &record.workspace, &record.name, &record.arguments)
-    {
-        let selector = app.router.directory().with_rules_of(&record.login, selector).await?;
-        if selector.is_own(event) {
-            return say(own_event(&selector, event));
-        }
+    if let Some(selector) = selector_if_own(app, &record, event).await? {
+        return say(own_event(&selector, event));
     }
     if record.pause.has_skipped(event.position) {
         return say(("skipped", SKIPPED.into()));
@@ -141,8 +143,10 @@ async fn at_listener(app: &App, listener: &Listener, event: &Event) -> Result<An
             let detail = "It was made, or given its present types and filters, after the event.";
             return Ok(("subscribed_later", detail.into()));
         }
-        if let Some(selector) = selectors.iter().find(|selector| selector.covers(event) && selector.is_own(event)) {
-            return Ok(own_event(selector, event));
+        if let Some(selector) =
+            handovers::selector(app, listener, event).await?.filter(|selector| selector.is_own(event))
+        {
+            return Ok(own_event(&selector, event));
         }
         let names: Vec<_> = listener.interests.iter().map(|interest| interest.name.as_str()).collect();
         let (name, arguments) =
@@ -173,6 +177,19 @@ async fn at_listener(app: &App, listener: &Listener, event: &Event) -> Result<An
     Ok((handover.status, detail))
 }
 
+/// The subscription's selector, if the event was its login's own when it came or is so now.
+pub async fn selector_if_own(app: &App, record: &Subscription, event: &Event) -> Result<Option<Selector>, Problem> {
+    let selector = Selector::stored(&app.router.catalog(), &record.workspace, &record.name, &record.arguments);
+    let Some(selector) = selector.filter(|selector| event.actors(&selector.kind).is_some()) else { return Ok(None) };
+    for time in [event.accepted_at, Moment::NEVER] {
+        let selector = app.router.directory().with_rules_at(&record.login, selector.clone(), time).await?;
+        if selector.is_own(event) {
+            return Ok(Some(selector));
+        }
+    }
+    Ok(None)
+}
+
 fn throttled(until: Moment) -> Answer {
     ("throttled", format!("It matched, and the event waits. {}", listeners::throttled(until)))
 }
@@ -182,7 +199,7 @@ fn own_event(selector: &Selector, event: &Event) -> Answer {
     let actors = shorten(&actors, 300);
     (
         "own_event",
-        format!("The event's actor is {actors}, which its login has in `acts_as`, so the event does not wake it."),
+        format!("The event's actor is {actors}, which its login had in `acts_as`, so the event did not wake it."),
     )
 }
 
@@ -254,6 +271,7 @@ fn outcome(delivery: &Delivery, event: &Event) -> Answer {
         }
         "declined" => format!("It matched, but its callback declined the event: {cause}."),
         "damaged" => DAMAGED.into(),
+        "skipped" => SKIPPED.into(),
         "dropped" => "It matched, but it ended or was suspended before the event was delivered.".into(),
         "settled" => "It matched, and the event was acknowledged or given up; the history no longer says which.".into(),
         _ => "It matched, but its callback was down for longer than the event could wait.".into(),

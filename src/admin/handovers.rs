@@ -1,8 +1,10 @@
 //! What became of an event at the listeners that it matches.
 
+use rookery_actors::model::cursor::Position;
 use rookery_actors::model::event::Event;
 use rookery_actors::model::listener::{Listener, SetAside};
 use rookery_actors::model::selector::Selector;
+use rookery_actors::model::time::Moment;
 use rookery_actors::router::listeners::tag;
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -23,6 +25,21 @@ pub struct Handover {
     pub detail: Option<String>,
 }
 
+/// The listener's selector for the event's type, under the `acts_as` that decides the event or has decided it.
+pub async fn selector(app: &App, listener: &Listener, event: &Event) -> Result<Option<Selector>, Problem> {
+    let stored = || {
+        let (interest, catalog) = (listener.interest_in(&event.name)?, app.router.catalog());
+        Selector::new(&listener.workspace, catalog.get(&interest.name).ok()?, &interest.arguments).ok()
+    };
+    let time = if event.position <= listener.place { event.accepted_at } else { Moment::NEVER };
+    Ok(match (stored(), &listener.login) {
+        (Some(selector), Some(login)) if selector.covers(event) => {
+            Some(app.router.directory().with_rules_at(login, selector, time).await?)
+        }
+        (selector, _) => selector,
+    })
+}
+
 /// `None` if the event is not for this listener. `set_aside` are the records of the event's position.
 pub async fn at(
     app: &App,
@@ -30,15 +47,11 @@ pub async fn at(
     event: &Event,
     set_aside: &[SetAside],
 ) -> Result<Option<Handover>, Problem> {
-    let selector = || {
-        let interest = listener.interest_in(&event.name).filter(|interest| interest.since < event.position)?;
-        let kind = app.router.catalog().get(&interest.name).ok()?.clone();
-        Selector::new(&listener.workspace, &kind, &interest.arguments).ok().filter(|selector| selector.matches(event))
+    let selector = match event.position > listener.interest_in(&event.name).map_or(Position::MAX, |own| own.since) {
+        true => selector(app, listener, event).await?,
+        false => None,
     };
-    let is_wanted = match (selector(), &listener.login) {
-        (Some(selector), Some(login)) => app.router.directory().with_rules_of(login, selector).await?.matches(event),
-        (selector, _) => selector.is_some(),
-    };
+    let is_wanted = selector.is_some_and(|selector| selector.matches(event));
     let failure = listener.failure.as_ref().filter(|(tried, _)| tried.contains(&event.position));
     let (status, failure) = match set_aside.iter().find(|record| record.listener == listener.id) {
         Some(SetAside { is_queued: false, given_up, .. }) => ("given_up", given_up.as_ref()),

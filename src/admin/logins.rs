@@ -248,13 +248,15 @@ pub async fn change(app: &App, operator: &Operator, id: &str, change: LoginChang
         )));
     }
     only.iter().try_for_each(|pins| check_pins(app, pins))?;
-    let apply = move |login: Login| Login {
-        scopes: scopes.clone().unwrap_or(login.scopes),
-        only: only.clone().unwrap_or(login.only),
-        dialect: dialect.unwrap_or(login.dialect),
-        acts_as: acts_as.clone().unwrap_or(login.acts_as),
-        wakes_per_hour: wakes_per_hour.unwrap_or(login.wakes_per_hour),
-        ..login
+    let apply = move |mut login: Login| {
+        acts_as.iter().for_each(|names| login.set_acts_as(names.clone(), Moment::now()));
+        Login {
+            scopes: scopes.clone().unwrap_or(login.scopes),
+            only: only.clone().unwrap_or(login.only),
+            dialect: dialect.unwrap_or(login.dialect),
+            wakes_per_hour: wakes_per_hour.unwrap_or(login.wakes_per_hour),
+            ..login
+        }
     };
     app.router.logins.change(id, move |login| login.map(&apply)).await?;
     Ok(find(app, operator, id).await?.into())

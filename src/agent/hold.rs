@@ -34,8 +34,6 @@ pub struct Hold {
 struct State {
     is_held: Cell<bool>,
     may_have_events: Cell<bool>,
-    /// How often another client was found to hold the listener.
-    losses: Cell<u64>,
     /// The status of the latest answer to a request for the hold, if that was refused.
     refused_with: Cell<Option<u16>>,
     /// Why it is over for good.
@@ -133,9 +131,13 @@ impl Hold {
         self.state.end.borrow().clone().map_or(Ok(self.state.is_held.get()), |refused| Err(refused.into()))
     }
 
-    /// Once this has changed, another client may have handled the events that were taken before.
-    pub fn losses(&self) -> u64 {
-        self.state.losses.get()
+    /// Whether a batch that has waited is still next. It may have been paused or skipped, or handled by another client.
+    pub async fn is_next(&self, batch: &Batch) -> bool {
+        let (mut next, first) = (Batch::default(), |batch: &Batch| {
+            batch.events.first().map(|event| (event.name.clone(), event.id.clone()))
+        });
+        let listener = Listener { wants_payloads: false, ..self.listener.clone() };
+        listener.take(&mut next, 1).await.is_ok() && first(&next) == first(batch)
     }
 
     pub async fn changed(&self) {
@@ -173,7 +175,6 @@ async fn stay_connected(listener: Listener, mut connection: Option<Connection>, 
             return state.changed.notify_one();
         } else if status == Some(HELD_BY_OTHER) {
             is_standby = true;
-            state.losses.set(state.losses.get() + 1);
         }
         if trouble.replace(status) != Some(status) {
             tell(&format!("{WAITING}: {error:#}"));

@@ -58,13 +58,10 @@ impl Runner<'_> {
     }
 
     async fn gather(&self, limit: usize) -> Result<Batch> {
-        let (mut batch, mut losses) = (Batch::default(), self.hold.losses());
+        let mut batch = Batch::default();
         // When the first event came, and the latest.
         let mut times = None::<(Instant, Instant)>;
         loop {
-            if losses != self.hold.losses() {
-                (batch, losses, times) = (Batch::default(), self.hold.losses(), None);
-            }
             let before = batch.events.len();
             self.hold.look(&mut batch, limit).await?;
             let now = Instant::now();
@@ -76,7 +73,12 @@ impl Runner<'_> {
                 None => now,
             };
             if due <= now && !batch.is_empty() && self.hold.is_held()? {
-                return Ok(batch);
+                if self.burst.is_none() || batch.events.is_empty() || self.hold.is_next(&batch).await {
+                    return Ok(batch);
+                }
+                batch = Batch::default();
+                times = None;
+                self.hold.look_again();
             }
             tokio::select! {
                 () = self.hold.changed() => {}
@@ -85,7 +87,7 @@ impl Runner<'_> {
         }
     }
 
-    /// `None` if the events stay with the router, because listening is to stop or another client has held the listener.
+    /// `None` if the events stay with the router, because listening is to stop or they are no longer next.
     async fn hand_over(&self, batch: &Batch) -> Result<Option<Outcome>> {
         let lines: String = batch.events.iter().map(|event| json_line(&event.text) + "\n").collect();
         let Some(shell) = self.shell.as_ref().filter(|_| !lines.is_empty()) else {
@@ -96,7 +98,7 @@ impl Runner<'_> {
             [event] => format!("the event {}", event.id),
             events => format!("the {} events from {} on", events.len(), events[0].id),
         };
-        let (mut delays, losses) = (self.retry_delays.iter(), self.hold.losses());
+        let mut delays = self.retry_delays.iter();
         loop {
             let Err(reason) = shell.run(&lines).await else { return self.settle(batch, Outcome::Delivered, "").await };
             if self.stop.is_cancelled() {
@@ -111,9 +113,10 @@ impl Runner<'_> {
             let report = timeout(STOP_TIMEOUT, self.hold.listener.settle(&batch.receipt, Outcome::Failed, &reason));
             let wait = async {
                 let _ = tokio::join!(report, self.wait_for_hold(*delay));
-                self.hold.is_held()
+                self.hold.is_held()?;
+                anyhow::Ok(self.hold.is_next(batch).await)
             };
-            if self.stop.run_until_cancelled(wait).await.transpose()?.is_none() || losses != self.hold.losses() {
+            if self.stop.run_until_cancelled(wait).await.transpose()? != Some(true) {
                 return Ok(None);
             }
         }

@@ -177,7 +177,13 @@ impl Session {
             let (old, mut grant) = (old.unwrap_or_default(), grant.clone());
             let kept = old.scopes.into_iter().filter(|scope| in_use.contains(scope) && !grant.holds(scope));
             grant.scopes.extend(kept.collect::<Vec<_>>());
-            Some(Login { dialect: old.dialect, acts_as: old.acts_as, wakes_per_hour: old.wakes_per_hour, ..grant })
+            Some(Login {
+                dialect: old.dialect,
+                acts_as: old.acts_as,
+                acted_as: old.acted_as,
+                wakes_per_hour: old.wakes_per_hour,
+                ..grant
+            })
         };
         app.router.logins.change(&id, renew).await?;
         Application::mark_used(directory, &new.client_id).await?;

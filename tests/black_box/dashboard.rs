@@ -1,5 +1,6 @@
 //! The dashboard's protections. `tests/interop` drives it in a browser.
 
+use crate::derived;
 use crate::support::http::{post_form, send};
 use crate::support::*;
 
@@ -50,6 +51,24 @@ fn pages_need_a_session_and_forms_need_its_token() {
     );
     assert_eq!((page(&rig, &cookie, &format!("/webhooks/{id}/delete")).status, rig.subscriptions().len()), (404, 1));
     assert_eq!((delete(&rig.process.url, &own), rig.subscriptions().len()), (303, 0));
+}
+
+#[test]
+fn the_pages_lead_from_an_event_to_its_digest_and_set_what_wakes_a_login() {
+    let rig = Rig::with_config(&derived::config("most = 1"), &[]);
+    let (agent, cookie) = (derived::reader(&rig), sign_in(&rig, ADMIN_KEY).cookie());
+    rig.emit(derived::COMMENT, "e1", json!({}));
+    let digest =
+        until("the digest", || rig.get("/api/events/e1")["derived"][0]["event"]["eventId"].as_str().map(String::from));
+    assert!(page(&rig, &cookie, "/events/e1").text.contains(&format!("/events/{digest}")));
+    assert!(page(&rig, &cookie, &format!("/events/{digest}")).text.contains("/events/e1"));
+    assert!(page(&rig, &cookie, "/catalog").text.contains("A digest of comment.created"));
+
+    let csrf = page(&rig, &cookie, "/logins").field("csrf");
+    let form = [("csrf", csrf.as_str()), ("acts_as", "bot, other"), ("wakes_per_hour", "7")];
+    post_form(&rig.url(&format!("/dashboard/logins/{}/wakes", agent.id)), &[("cookie", &cookie)], &form).expect(303);
+    let login = rig.get("/api/logins")["data"][0].take();
+    assert_eq!((&login["acts_as"], &login["wakes_per_hour"]), (&json!(["bot", "other"]), &json!(7)));
 }
 
 #[test]

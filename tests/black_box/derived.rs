@@ -123,6 +123,19 @@ fn a_digest_that_would_not_fit_keeps_the_ids_and_says_so() {
 }
 
 #[test]
+fn an_odd_payload_neither_hides_a_digest_nor_passes_a_pin() {
+    let rig = Rig::with_config(&config(r#"quiet = "1h", longest = "2h", most = 2"#), &[]);
+    let agent = rig.login(json!({ "scopes": ["bursts:read"], "only": { "issue": [1] } }));
+    let params = json!({ "name": BURST, "arguments": { "issue": 1 } });
+    let params = with(&params, "/cursor", agent.call("events/poll", &params)["cursor"].take());
+    ["list-1", "list-2"].iter().for_each(|id| _ = rig.emit(COMMENT, id, json!({ "issue": [[1, 2]] })));
+    rig.emit(COMMENT, "plain", json!({ "issue": 1 }));
+    rig.emit(COMMENT, "deep", json!({ "issue": 1, "body": (0..125).fold(json!(0), |inner, _| json!([inner])) }));
+    let first = until("a digest", || agent.call("events/poll", &params)["events"].get(0).cloned());
+    assert_eq!(column(&first["data"]["events"], "eventId"), ["plain", "deep"]);
+}
+
+#[test]
 fn each_event_is_in_one_digest_through_kills_and_reloads() {
     let mut rig = Rig::with_config(&config(r#"quiet = "300ms", longest = "1s", most = 7"#), &[]);
     let agent = reader(&rig);

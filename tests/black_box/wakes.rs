@@ -65,6 +65,7 @@ fn a_logins_own_events_do_not_wake_it_and_the_tools_still_have_them() {
     rig.admin("PATCH", &format!("/api/logins/{}", agent.id), json!({ "acts_as": [] })).expect(200);
     rig.emit(COMMENT, "e6", json!({ "sender": "bot" }));
     assert_eq!(arrived(&rig, "/a", 3), ["e3", "e5", "e6"]);
+    assert_eq!([id.as_str(), "n"].map(|id| explained(&rig, "e0", id)["reason"].take()), ["own_event"; 2]);
 }
 
 #[test]
@@ -136,4 +137,21 @@ fn a_pause_outlasts_renewals_and_restarts_and_ends_with_the_backlog_or_without()
     assert_eq!([arrived(&rig, "/a", 2), listening.printed(2)], [["kept", "later"]; 2]);
     assert_eq!([id.as_str(), "n"].map(|id| explained(&rig, "skipped", id)["reason"].take()), ["skipped"; 2]);
     assert_eq!(explained(&rig, "kept", "n")["reason"], "delivered");
+}
+
+#[test]
+fn a_skip_ends_the_retries_of_a_run_and_refills_no_budget() {
+    let rig = Rig::new(&[]);
+    let id = rig.login(json!({ "wakes_per_hour": 1 })).subscribe(&rig.notes("/a"));
+    let command = "cat | tee seen; until test -e go; do sleep .05; done; ! grep -q poison seen";
+    let listening = Listening::start(&rig.process, &[NOTE, "--name", "n", "--exec", command, "--retry-delays", "1ms"]);
+    rig.note("poison");
+    assert_eq!([arrived(&rig, "/a", 1), listening.printed(1)], [["poison"]; 2]);
+    rig.checkpoint();
+    ok(&rig, "listeners resume n --skip-backlog");
+    ok(&rig, &format!("subscriptions resume {id} --skip-backlog"));
+    std::fs::write(rig.process.path("go"), "").unwrap();
+    rig.note("next");
+    assert_eq!(listening.printed(2), ["poison", "next"]);
+    assert_eq!(rig.actor_when(&id, "health", "throttled")["waiting"], 1);
 }

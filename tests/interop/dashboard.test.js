@@ -52,6 +52,18 @@ test("the dashboard of `rookery demo --keep`", async (t) => {
     await reloadUntil("sent by an operator");
   });
 
+  await t.test("a webhook is paused, found by its health, and resumed", async () => {
+    await press("Pause");
+    await go("Webhooks");
+    await page.getByLabel("Health").selectOption("paused");
+    await press("Search");
+    await picture(page, "paused");
+    assert.deepEqual(await page.locator("tbody a").allTextContents(), ["Nightly Digest"]);
+    await page.locator("tbody a").click();
+    await press("Resume with the backlog");
+    assert.equal(await status(), "It goes on, with its backlog.");
+  });
+
   await t.test("an event's page explains a miss", async () => {
     await go("Webhooks");
     const id = (await page.getByRole("link", { name: "Support Agent" }).getAttribute("href")).split("/").at(-1);

@@ -96,7 +96,11 @@ pub fn condition(own: &Definition, origin: &Arc<EventType>) -> Result<Selector, 
 fn check(digest: &Digest, origin: &EventType) -> Vec<String> {
     let mut mistakes = Vec::new();
     for (index, name) in digest.by.iter().enumerate() {
-        if !origin.definition.filters.contains_key(name) {
+        let filter = origin.definition.filters.get(name);
+        if filter.is_some_and(|filter| filter.op.reads_text()) {
+            mistakes
+                .push(format!("`by` cannot take {name:?}, which reads text; add a filter without `op` for that field"));
+        } else if filter.is_none() {
             mistakes.push(format!("`by` takes filters of {}, and {name:?} is none", origin.name));
         } else if ["count", "events", OMITTED].contains(&name.as_str()) || digest.by[..index].contains(name) {
             mistakes.push(format!("a digest's payload has {name:?} already, so `by` cannot"));
@@ -131,13 +135,16 @@ fn schema(digest: &Digest, origin: &EventType) -> Value {
 }
 
 /// The members of a digest's payload that its events have in common, as an open JSON object.
-/// A field with several values gives a list, and one that is missing or too long gives null.
+/// A field with several values gives a list, and one that is missing, empty or too long gives null.
 pub fn common_values(digest: &Digest, origin: &EventType, event: &Event) -> String {
     let (mut object, room) = (String::from("{"), 4 * ARGUMENT_BYTES / digest.by.len().max(4));
     for filter in digest.by.iter().filter_map(|name| origin.filters().iter().find(|filter| filter.name == *name)) {
-        let terms = event.values(&filter.field);
-        let value =
-            terms.map(|terms| if let [one] = &terms[..] { one.to_string() } else { format!("[{}]", terms.join(",")) });
+        let value = match event.values(&filter.field).as_deref().map(|terms| &terms[..]) {
+            None | Some([]) => None,
+            // A value that is itself a list must not be read back as several.
+            Some([one]) if !one.starts_with('[') => Some(one.to_string()),
+            Some(several) => Some(format!("[{}]", several.join(","))),
+        };
         json::push(
             &mut object,
             Some(&filter.name),
@@ -203,7 +210,10 @@ impl<'a> Draft<'a> {
         let mut head = common_values(digest, self.origin, &self.first);
         json::push(&mut head, Some("count"), &self.origins.len().to_string());
         let bare = || format!(r#"{head},"{OMITTED}":true,"events":{}]}}"#, self.bare);
-        let (data, delivered) = match self.whole.map(|events| format!(r#"{head},"events":{events}]}}"#)) {
+        let whole = self.whole.map(|events| format!(r#"{head},"events":{events}]}}"#));
+        // Within a digest, payloads can be nested more deeply than JSON may be.
+        let mut room = usize::MAX;
+        let (data, delivered) = match whole.filter(|whole| kind.shape.parse(whole, &mut room).is_ok()) {
             Some(whole) if whole.len() <= DELIVERED_BYTES => (whole, None),
             Some(whole) => (whole, Some(bare())),
             None => (bare(), None),

@@ -13,6 +13,9 @@ use crate::model::refusal::Refusal;
 use crate::model::selector::Selector;
 use crate::model::time::Moment;
 
+/// How many earlier lists of `acts_as` are kept, so that the trace of an event does not change with the list.
+const EARLIER_NAMES: usize = 8;
+
 /// An authenticated MCP principal.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
@@ -30,6 +33,9 @@ pub struct Login {
     /// The actors whose events do not wake it.
     #[serde(skip_serializing_if = "Vec::is_empty")]
     pub acts_as: Vec<String>,
+    /// The latest lists before that one, newest first, each with when it was replaced.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub acted_as: Vec<(Moment, Vec<String>)>,
     /// For each of its webhooks and listeners.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub wakes_per_hour: Option<u32>,
@@ -125,6 +131,18 @@ impl Login {
             }
         }
         Ok(self.with_rules(selector))
+    }
+
+    pub fn set_acts_as(&mut self, names: Vec<String>, now: Moment) {
+        if names != self.acts_as {
+            self.acted_as.truncate(EARLIER_NAMES - 1);
+            self.acted_as.insert(0, (now, std::mem::replace(&mut self.acts_as, names)));
+        }
+    }
+
+    /// Its own `acts_as` at an earlier time.
+    pub fn acts_as_at(&self, time: Moment) -> &[String] {
+        self.acted_as.iter().rfind(|(replaced_at, _)| time < *replaced_at).map_or(&self.acts_as, |(_, names)| names)
     }
 
     /// The selector as it wakes this login.

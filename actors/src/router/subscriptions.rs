@@ -275,6 +275,7 @@ impl Subscriptions {
                     new.generation = rand::random();
                     new.start = this.shared.reader.log.bounds().await?.head;
                     new.pause.skip(old.start + 1..=new.start);
+                    new.pause.budget = saved.progress.as_ref().map(|progress| progress.budget).unwrap_or_default();
                     dropped = Unsettled::of(saved);
                 }
                 let write = SubscriptionWrite { id, old: Some(old.revision), new: Some(new.into()), limit: u64::MAX };

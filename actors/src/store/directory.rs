@@ -8,6 +8,7 @@ use serde::de::DeserializeOwned;
 use super::{Document, DocumentWrite, StateStore, StoreError, StoreResult};
 use crate::model::login::Login;
 use crate::model::selector::Selector;
+use crate::model::time::Moment;
 
 pub trait Record: Serialize + DeserializeOwned {
     const KIND: &str;
@@ -83,6 +84,13 @@ impl Directory {
             Some(login) => self.effective(login).await,
             None => Ok(None),
         }
+    }
+
+    /// A stored selector as it woke its login at an earlier time.
+    pub async fn with_rules_at(&self, login: &str, selector: Selector, time: Moment) -> StoreResult<Selector> {
+        let login = self.get::<Login>(login).await?.unwrap_or_default();
+        let parent = if let Some(parent) = &login.parent { self.get::<Login>(parent).await? } else { None };
+        Ok(selector.with_rules(&[login.acts_as_at(time), parent.unwrap_or_default().acts_as_at(time)].concat(), None))
     }
 
     /// A stored selector as it wakes its login.

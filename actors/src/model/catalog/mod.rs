@@ -196,7 +196,8 @@ impl EventType {
         let actor = actor.map(|pointer| Arc::new(Field::new(pointer.into())));
         layout.sort();
         layout.dedup();
-        let in_payload = layout.iter().filter(|pointer| pointer.starts_with('/'));
+        let in_payload =
+            filters.iter().map(|filter| &filter.field.pointer).chain(definition.actor.iter().filter(|_| !is_derived));
         let mut shape = in_payload.fold(Shape::default(), |shape, pointer| shape.with_pointer(pointer));
         // What a derived event is made of has been checked.
         let payload = payload.filter(|_| !is_derived);

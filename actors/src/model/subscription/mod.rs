@@ -8,6 +8,7 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 pub use self::id::{Partitions, SubscriptionId};
+use crate::model::budget::Budget;
 use crate::model::count::Count;
 use crate::model::cursor::Position;
 use crate::model::dialect::Dialect;
@@ -56,6 +57,8 @@ pub struct Pause {
     pub is_on: bool,
     /// The latest stretches of the log whose unsettled events were skipped.
     skipped: Box<[RangeInclusive<Position>]>,
+    /// What a webhook had left at the latest skip, with which its new generation begins.
+    pub budget: Budget,
 }
 
 impl Pause {
@@ -135,7 +138,7 @@ impl Subscription {
         match self.status {
             Status::Active => {
                 let waiting = Waiting { after: Some(self.start), count: Count::at_least(0), ..Waiting::default() };
-                Some(Progress { waiting, ..Progress::default() })
+                Some(Progress { waiting, budget: self.pause.budget, ..Progress::default() })
             }
             Status::Suspended => None,
             Status::Terminating(_) => {

@@ -1,5 +1,6 @@
 //! Follows the log for one derived type, and appends its events. It stores its place only after them.
 
+use std::collections::HashSet;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
@@ -56,9 +57,11 @@ impl Follower {
         let condition = derived::condition(definition, &self.origin).map_err(StoreError::failed)?;
         let place = self.shared.directory.get::<Place>(&self.kind.name).await?;
         let mut read = place.ok_or_else(|| StoreError::failed("a derived type has no stored place"))?.floor;
-        let mut digests = match &definition.digest {
-            Some(rule) => Some((rule, Groups::new(rule.clone(), self.covered_after(read).await?))),
-            None => None,
+        let covered = self.covered_after(read).await?;
+        // A view that was a digest until now passes over what that has.
+        let (mut digests, passed_over) = match &definition.digest {
+            Some(rule) => (Some((rule, Groups::new(rule.clone(), covered))), HashSet::new()),
+            None => (None, HashSet::from_iter(covered)),
         };
         let (mut bounds, mut stored, mut now) = (log.watch().subscribe(), (read, Instant::now()), Moment::now());
         loop {
@@ -75,7 +78,8 @@ impl Follower {
             }
             let events = if read < head { log.read(read, READ_AT_ONCE).await? } else { Vec::new() };
             read = events.last().map_or(read, |last| last.position);
-            let taken = events.iter().filter(|event| condition.takes_anywhere(event));
+            let taken =
+                events.iter().filter(|event| condition.takes_anywhere(event) && !passed_over.contains(&event.position));
             let (floor, due_at) = match &mut digests {
                 None => {
                     self.append(taken.map(|event| derived::view(&self.kind, &self.origin, event)).collect()).await?;
