@@ -48,8 +48,8 @@ impl State {
     }
 }
 
-/// A pause between two tries, spread so that the clients of a router that has restarted do not all come at once.
-pub async fn pause() {
+/// The time is spread, so that the clients of a router that has restarted do not all come at once.
+pub async fn wait_to_retry() {
     tokio::time::sleep(Duration::from_millis(rand::random_range(250..1000))).await;
 }
 
@@ -71,7 +71,7 @@ impl Hold {
                 Err(error) if refusals == 0 || is_final(&error) => return Err(error),
                 Err(_) => {}
             }
-            pause().await;
+            wait_to_retry().await;
         }
     }
 
@@ -113,7 +113,7 @@ impl Hold {
             self.failures.set(FAILURES_UNTOLD + 1);
             (self.tell)(&format!("{WAITING}: {error:#}"));
         }
-        pause().await;
+        wait_to_retry().await;
     }
 
     /// Whether its login or the catalog does not allow it just now.
@@ -154,7 +154,7 @@ async fn stay_connected(listener: Listener, mut connection: Option<Connection>, 
                 state.look_again();
             }
             state.is_held.set(false);
-            pause().await;
+            wait_to_retry().await;
         }
         let error = match listener.connect(json!({ "standby": is_standby })).await {
             Ok((new, _)) => {
@@ -179,6 +179,6 @@ async fn stay_connected(listener: Listener, mut connection: Option<Connection>, 
         if trouble.replace(status) != Some(status) {
             tell(&format!("{WAITING}: {error:#}"));
         }
-        pause().await;
+        wait_to_retry().await;
     }
 }

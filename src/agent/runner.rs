@@ -125,10 +125,14 @@ impl Runner<'_> {
     /// Returns once `delay` has passed and the listener is held, or when it has ended.
     async fn wait_for_hold(&self, delay: Duration) {
         let due = Instant::now() + delay;
-        while self.hold.is_held().is_ok_and(|is_held| !is_held || Instant::now() < due) {
+        loop {
+            let is_due = due <= Instant::now();
+            if self.hold.is_held().map_or(true, |is_held| is_held && is_due) {
+                return;
+            }
             tokio::select! {
                 () = self.hold.changed() => {}
-                () = sleep_until(due), if Instant::now() < due => {}
+                () = sleep_until(due), if !is_due => {}
             }
         }
     }

@@ -13,7 +13,7 @@ use super::connection::Connection;
 use super::conversation::{Conversation, Sent, SentPart, State, WaiterId, Watch};
 use super::notice::{End, Notice, Part, due_at};
 use crate::agent::Client;
-use crate::agent::hold::{Hold, pause};
+use crate::agent::hold::{Hold, wait_to_retry};
 use crate::agent::listener::{BATCH_EVENTS, Batch, is_final};
 
 /// How often the conversation's file is read for changes. Events do not wait for this.
@@ -54,7 +54,10 @@ impl Gathered {
             Some(_) => {}
             None if now >= watch.expires_at => {
                 let taken = self.hold.listener.take(&mut self.batch, BATCH_EVENTS).await;
-                self.batch.truncated |= taken.is_err_and(|error| !is_final(&error));
+                self.batch.truncated |= match taken {
+                    Ok(budget_returns_in) => budget_returns_in.is_some() || self.batch.is_full(BATCH_EVENTS),
+                    Err(error) => !is_final(&error),
+                };
                 self.end = Some(End::Expired);
             }
             None => {
@@ -181,7 +184,7 @@ impl Waiter {
                 let listener = self.conversation.listener(&self.client, &part.watch);
                 let settled = listener.settle(&part.receipt, Outcome::Delivered, "").await;
                 if part.ends.is_none() && settled.is_err_and(|error| !is_final(&error)) {
-                    pause().await;
+                    wait_to_retry().await;
                     return Ok(());
                 }
             }
