@@ -53,6 +53,8 @@ test("the dashboard of `rookery demo --keep`", async (t) => {
   });
 
   await t.test("a webhook is paused, found by its health, and resumed", async () => {
+    await go("Webhooks");
+    await page.getByRole("link", { name: "Nightly Digest" }).click();
     await press("Pause");
     await go("Webhooks");
     await page.getByLabel("Health").selectOption("paused");

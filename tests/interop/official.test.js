@@ -74,7 +74,7 @@ test("a client without events, on an initialize revision, reads them with tools"
   const client = await rig.connect((await rig.login()).key, { versionNegotiation: undefined });
   assert.equal(client.getProtocolEra(), "legacy");
   await rig.emit("e1", { topic: "a" });
-  assert.equal((await client.listTools()).tools.length, 2);
+  assert.equal((await client.listTools()).tools.length, 3);
   const { structuredContent } = await client.callTool({ name: "events_get", arguments: { eventId: "e1" } });
   assert.deepEqual(structuredContent.data, { topic: "a" });
 });
