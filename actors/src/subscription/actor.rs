@@ -345,7 +345,7 @@ impl Handler<Mail> for SubscriptionActor {
                 self.tell_trouble(self.machine.trouble(Moment::now()));
             }
             Mail::Snapshot(reply) => drop(reply.send((self.id(), self.snapshot()))),
-            Mail::Inspect { retries, reply } => drop(reply.send(self.machine.report_at(retries, Moment::now()))),
+            Mail::Inspect { retries, reply } => drop(reply.send(self.machine.report(retries, Moment::now()))),
             Mail::RetryNow(reply) => drop(reply.send(self.machine.retry_now())),
             Mail::Redeliver(positions, reply) => {
                 self.changed();

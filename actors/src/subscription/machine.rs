@@ -361,7 +361,7 @@ impl Machine {
     }
 
     /// Lists up to `retries` of the waiting retries.
-    pub fn report(&self, retries: usize) -> Report {
+    pub fn report(&self, retries: usize, now: Moment) -> Report {
         let mut first: Vec<_> = self.retries.iter().take(if retries > 0 { usize::MAX } else { 0 }).copied().collect();
         first.sort_unstable_by_key(Attempt::starts_at);
         first.truncate(retries);
@@ -375,15 +375,9 @@ impl Machine {
             waiting: self.backlog.waiting(),
             retrying: self.retries.len(),
             retries: first,
-            throttled_until: None,
-            trouble: None,
+            throttled_until: self.is_paused.then_some(Moment::NEVER).or(self.throttled_until(now)),
+            trouble: self.trouble(now),
         }
-    }
-
-    /// The same, with what holds its events back at this time.
-    pub fn report_at(&self, retries: usize, now: Moment) -> Report {
-        let throttled_until = self.is_paused.then_some(Moment::NEVER).or(self.throttled_until(now));
-        Report { throttled_until, trouble: self.trouble(now), ..self.report(retries) }
     }
 
     /// How many first tries are in flight, or how many others.

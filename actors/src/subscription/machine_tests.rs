@@ -126,7 +126,7 @@ impl Bench {
     }
 
     fn waiting(&self) -> Count {
-        self.machine.report(0).waiting.deliverable()
+        self.machine.report(0, self.now).waiting.deliverable()
     }
 }
 
@@ -316,7 +316,7 @@ fn a_callback_that_is_down_gets_its_newest_and_an_old_event_in_each_pace_until_o
     assert_eq!(sent[100..], [(10, 5000), (10, 1), (20, 4999), (20, 2)]);
     bench.publish(1);
     assert_eq!(events(&bench.run(10 * SECOND, |_| AWAY)), [(5, 5001), (5, 3)]);
-    assert_eq!((bench.machine.report(0).retrying, bench.waiting()), (100, Count::exact(4901)));
+    assert_eq!((bench.machine.report(0, bench.now).retrying, bench.waiting()), (100, Count::exact(4901)));
 
     let sent = events(&bench.run(6 * SECOND, |_| Outcome::Delivered));
     assert_eq!((sent.len(), sent[0].0, sent[5000].0), (5001, 5, 5));
@@ -353,7 +353,7 @@ fn retries_of_refused_payloads_do_not_make_a_callback_down() {
     let mut bench = Bench::new();
     bench.publish(2000);
     bench.run(1000 * SECOND, |_| FAILED);
-    assert!(!bench.machine.report(0).is_down);
+    assert!(!bench.machine.report(0, bench.now).is_down);
     bench.publish(10);
     assert_eq!(seconds_of(&bench.run(SECOND, only(2001..=2010)), 2001..=2010), [0; 10]);
 }
@@ -365,7 +365,7 @@ fn a_callback_that_seems_down_for_its_refusals_gets_the_next_good_events_within_
         bench.publish(200);
         bench.run(SECOND, |_| FAILED);
     }
-    assert!(bench.machine.report(0).is_down);
+    assert!(bench.machine.report(0, bench.now).is_down);
     bench.publish(10);
     let seconds = seconds_of(&bench.run(10 * SECOND, only(6001..=6010)), 6001..=6010);
     assert_eq!(seconds.len(), 10);
@@ -395,7 +395,7 @@ fn a_probe_goes_on_past_refusals_but_only_so_far() {
     bench.publish(1000);
     bench.run(5 * SECOND, |_| AWAY);
     let sent = bench.run(10 * SECOND, |_| FAILED);
-    assert_eq!((sent.len(), bench.machine.report(0).retrying), (34, 100));
+    assert_eq!((sent.len(), bench.machine.report(0, bench.now).retrying), (34, 100));
     // Good events between bad ones.
     bench.publish(21);
     assert_eq!(seconds_of(&bench.run(10 * SECOND, only(1011..=1011)), 1011..=1011), [5]);
@@ -408,7 +408,7 @@ fn an_event_that_met_an_outage_arrives_soon_after_it_though_refused_retries_are_
         bench.publish(2000);
         bench.run(SECOND, |_| FAILED);
         bench.run(10 * SECOND, |_| AWAY);
-        assert!(bench.machine.report(0).is_down);
+        assert!(bench.machine.report(0, bench.now).is_down);
         bench.publish(1);
         assert!(!seconds_of(&bench.run(20 * SECOND, |_| outage), 2001..=2001).is_empty());
         assert_eq!(seconds_of(&bench.run(10 * SECOND, only(2001..=2001)), 2001..=2001).len(), 1);

@@ -241,7 +241,7 @@ impl World<'_> {
     /// A count is never too high, and is right where it says so, but for an event that was taken and does not match.
     /// That is noticed when its attempt ends, unless it has left retention by then.
     fn check_count(&mut self, index: usize, machine: &Machine) {
-        let report = machine.report(usize::MAX);
+        let report = machine.report(usize::MAX, self.now);
         let waiting = report.waiting;
         let untried = self.matching(index, waiting.after.unwrap_or(waiting.through), waiting.through);
         let untried = untried.filter(|position| !waiting.probed.contains(position)).count() as u64;
@@ -303,7 +303,7 @@ impl World<'_> {
             }
             _ => {}
         }
-        if index == REPLAYING && machine.report(0).is_down && attempt.kind == Kind::Event {
+        if index == REPLAYING && machine.report(0, self.now).is_down && attempt.kind == Kind::Event {
             let age = self.now.since(self.log[attempt.position as usize - 1].accepted_at);
             self.met.extend((age > self.policy.span()).then_some("an old replay in an outage"));
         }
