@@ -25,7 +25,7 @@ use crate::store::StoreResult;
 /// A crash repeats at most the deliveries of this time, and of one write.
 const CHECKPOINT_EVERY: Duration = Duration::from_millis(750);
 /// The wall clock has stepped if it parts from the monotonic one by more than this.
-const CLOCK_STEP: Duration = Duration::from_secs(2);
+pub(super) const CLOCK_STEP: Duration = Duration::from_secs(2);
 
 pub struct Maintenance {
     pub shared: Arc<Shared>,

@@ -16,14 +16,13 @@ use crate::model::event::Event;
 use crate::model::subscription::SubscriptionId;
 use crate::model::time::Moment;
 use crate::reader::PAGE_BYTES;
+use crate::router::maintenance::CLOCK_STEP;
 use crate::shared::Shared;
 use crate::store::{Bounds, StoreError, StoreResult};
 
 const READ_AT_ONCE: usize = 1024;
 const STORE_PLACE_EVERY: Duration = Duration::from_secs(1);
 const BACK_OFF: Duration = Duration::from_millis(250);
-/// A clock that goes back by more would hold the open groups for that much longer, so they are made again.
-const CLOCK_STEP: Duration = Duration::from_secs(2);
 
 #[derive(Clone)]
 pub struct Follower {
@@ -65,6 +64,7 @@ impl Follower {
         };
         let (mut bounds, mut stored, mut now) = (log.watch().subscribe(), (read, Instant::now()), Moment::now());
         loop {
+            // A clock that steps back would hold the open groups for that much longer, so they are made again.
             if std::mem::replace(&mut now, Moment::now()).since(now) > CLOCK_STEP {
                 return Ok(());
             }
