@@ -114,7 +114,7 @@ fn every_accepted_event_arrives_through_a_kill_a_freeze_a_database_crash_and_a_r
         }
     });
     paths.iter().for_each(|path| cluster.rig.hook.wait_for_all(path, &accepted));
-    assert!(cluster.node(2).log().contains("this node's lease has lapsed"));
+    cluster.node(2).wait_for_log("this node's lease has lapsed");
     let repeats = paths.iter().flat_map(|path| cluster.rig.hook.posts(path)).filter(|post| post.repeat > 0).count();
     eprintln!("{} events were accepted for 24 subscriptions, and {repeats} deliveries were repeats", accepted.len());
 }
@@ -207,7 +207,7 @@ fn a_node_with_another_key_is_refused_and_one_with_a_poorer_catalog_says_so_and_
     poorer.use_postgres(&cluster.database.url("postgres"));
     poorer.start();
     for node in [&poorer, &cluster.rig.process] {
-        until("a warning", || node.log().contains("another catalog").then_some(()));
+        node.wait_for_log("another catalog");
     }
     cluster.rig.note("e1");
     paths.iter().for_each(|path| drop(cluster.rig.hook.wait(path, 1)));
@@ -314,9 +314,7 @@ fn a_node_exits_if_the_database_loses_events_that_it_has_seen() {
     let mut cluster = Cluster::start(1, &[]);
     cluster.rig.note("e1");
     cluster.database.sql("postgres", "UPDATE rookery.log SET head = 0");
-    until("the exit", || {
-        cluster.rig.process.log().contains("gone back to an earlier state; start Rookery again").then_some(())
-    });
+    cluster.rig.process.wait_for_log("gone back to an earlier state; start Rookery again");
     assert_eq!(cluster.node(0).stop(Signal::TERM).code(), Some(1));
 }
 

@@ -232,7 +232,7 @@ fn embedded_payloads_with_a_flipped_bit_are_never_sent_and_everybody_is_told() {
     let trace = rig.get("/api/events/e003");
     assert_eq!([&trace["status"], &trace["deliveries"][0]["status"]], ["damaged"; 2]);
     assert!(rig.admin("GET", "/metrics", Value::Null).text.contains("rookery_damaged_events_total 2\n"));
-    assert!(rig.process.log().contains("00000000000000000001.redb"));
+    rig.process.wait_for_log("00000000000000000001.redb");
     assert_eq!(["e003", "e107", "e004"].map(|id| rig.emit(NOTE, id, json!({}))), ["accepted", "accepted", "duplicate"]);
 }
 
@@ -347,7 +347,7 @@ fn embedded_history_that_is_damaged_while_it_runs_starts_afresh_and_the_index_en
     zero_pages(rig.process.path("data/history.redb"));
     rig.start_again();
     assert_eq!(rig.get("/api/events/e000")["deliveries"][0]["status"], "settled");
-    assert!(rig.process.log().contains("the history of attempts starts afresh"));
+    rig.process.wait_for_log("the history of attempts starts afresh");
 
     zero_pages(rig.process.path("data/index.redb"));
     let poll =
@@ -360,7 +360,7 @@ fn embedded_history_that_is_damaged_while_it_runs_starts_afresh_and_the_index_en
     );
     assert_eq!(rig.process.exit().code(), Some(1));
     rig.start_again();
-    assert!(rig.process.log().contains("it is built again from the log"));
+    rig.process.wait_for_log("it is built again from the log");
     assert_eq!(agent.call("events/poll", &poll["params"])["events"][0]["eventId"], "e000");
 }
 

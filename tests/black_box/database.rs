@@ -138,5 +138,5 @@ fn damaged_rows_are_never_used() {
 
     change(&format!("UPDATE documents SET {} WHERE id = '{}'", flip("body"), other.id));
     assert_eq!(other.send("events/list", &json!({}), &[]).status, 503);
-    assert!(rig.process.log().contains(&format!(r#""{}" is damaged"#, other.id)));
+    rig.process.wait_for_log(&format!(r#""{}" is damaged"#, other.id));
 }

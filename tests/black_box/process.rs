@@ -467,7 +467,7 @@ fn embedded_a_start_without_the_file_does_not_shorten_retention() {
     rig.restart(Signal::TERM);
     step("+4d");
     until("retention", || (column(&rig.get("/api/events")["data"], "eventId") == ["kept"]).then_some(()));
-    assert!(rig.process.log().contains("events are kept for 3days as before"));
+    rig.process.wait_for_log("events are kept for 3days as before");
 }
 
 #[test]

@@ -29,7 +29,7 @@ fn listeners_hear_of_a_reload_and_a_bad_file_changes_nothing() {
     write_catalog(&rig, "[[events]]\nname = 'broken'\n");
     reload(&rig).refused(422, "missing key `scope`");
     rig.process.signal(Signal::HUP);
-    until("the complaint", || rig.process.log().contains("the old catalog stays").then_some(()));
+    rig.process.wait_for_log("the old catalog stays");
     assert_eq!(types(), 6);
 
     write_catalog(&rig, &format!("{NOTE_TYPE}[[events]]\nname = 'new'\nscope = 'notes:read'\n"));

@@ -159,8 +159,14 @@ impl Process {
         self.child.take().unwrap().wait().unwrap()
     }
 
+    /// What has been copied from the process so far. A line can get here after the answer that it preceded.
     pub fn log(&self) -> String {
         std::fs::read_to_string(&self.log).unwrap_or_default()
+    }
+
+    #[track_caller]
+    pub fn wait_for_log(&self, text: &str) {
+        super::until(&format!("{text:?} in the log"), || self.log().contains(text).then_some(()));
     }
 }
 
