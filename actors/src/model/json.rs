@@ -111,13 +111,29 @@ pub fn span(text: &str, part: &str) -> Range<usize> {
 
 /// The object `text` with one member replaced or added, and every other byte kept.
 pub fn with_member(text: &str, key: &str, value: &str) -> String {
-    if let Some(old) = member(text, key) {
-        let old = span(text, old);
-        return [&text[..old.start], value, &text[old.end..]].concat();
+    with_members(text, &[(key, value)])
+}
+
+/// The same for several members, whose keys differ.
+pub fn with_members(text: &str, members: &[(&str, impl AsRef<str>)]) -> String {
+    let mut out = String::with_capacity(text.len() + 64 * members.len());
+    let (mut copied, mut is_empty, mut is_set) = (0, true, vec![false; members.len()]);
+    each_member(text, |name, old| {
+        is_empty = false;
+        if let Some(index) = members.iter().position(|(key, _)| *key == name) {
+            let old = span(text, old);
+            out.extend([&text[copied..old.start], members[index].1.as_ref()]);
+            copied = old.end;
+            is_set[index] = true;
+        }
+    });
+    let close = text.rfind('}').unwrap_or(text.len()).max(copied);
+    out.push_str(&text[copied..close]);
+    for ((key, value), _) in members.iter().zip(is_set).filter(|(_, is_set)| !is_set) {
+        out.extend([if is_empty { "" } else { "," }, &quote(key), ":", value.as_ref()]);
+        is_empty = false;
     }
-    let (open, close) = text.split_at(text.rfind('}').unwrap_or(text.len()));
-    let comma = if open.trim() == "{" { "" } else { "," };
-    [open, comma, &quote(key), ":", value, close].concat()
+    out + &text[close..]
 }
 
 /// The object `text` without the members that `is_dropped` names.
