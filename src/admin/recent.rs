@@ -3,7 +3,7 @@
 use actix_web::get;
 use actix_web::web::{Data, Json, Query};
 use rookery_actors::model::subscription::SubscriptionId;
-use rookery_actors::router::{Command, Ended, Notice, Reply, Topic};
+use rookery_actors::router::{Command, Draft, Ended, Notice, Reply, Topic};
 use serde::Serialize;
 use serde_json::Value;
 use utoipa::ToSchema;
@@ -54,6 +54,9 @@ pub struct RefusalView {
     /// The latest time of the `count` that were alike.
     pub at: String,
     pub count: u64,
+    /// For a type that the catalog still lacks: its `name`, and the `block` of TOML that would offer it.
+    #[schema(value_type = Option<Object>)]
+    pub draft: Option<Draft>,
 }
 
 /// Newest first.
@@ -85,13 +88,14 @@ pub async fn refusals(app: &App, workspace: Option<&str>) -> Result<Vec<RefusalV
     all.sort_by_key(|notice| std::cmp::Reverse(notice.at));
     Ok(all
         .into_iter()
-        .map(|Notice { topic, workspace, who, detail, at, count }| RefusalView {
+        .map(|Notice { topic, workspace, who, detail, at, count, draft }| RefusalView {
             kind: topic,
             workspace,
             who,
             detail,
             at: at.to_string(),
             count,
+            draft: draft.filter(|draft| app.router.catalog().get(&draft.name).is_err()),
         })
         .collect())
 }

@@ -1,13 +1,15 @@
 //! `rookery events`.
 
-use anyhow::Result;
+use std::collections::BTreeMap;
+
+use anyhow::{Result, bail, ensure};
 use awc::http::Method;
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
 use super::manage::{Admin, Listing};
 use crate::agent::target;
-use crate::terminal::{cell, fields, json_line, table};
+use crate::terminal::{cell, fields, json_line, printable, say, table};
 
 #[derive(Args)]
 pub struct Which {
@@ -41,6 +43,11 @@ pub enum Events {
     },
     /// List recently refused ingests and failed subscribes, with reasons
     Refused(Listing),
+    /// Print an [[events]] block for a type that a source has sent and the catalog lacks
+    Draft {
+        /// The types [default: all that were lately ignored]
+        names: Vec<String>,
+    },
 }
 
 impl Admin {
@@ -73,7 +80,36 @@ impl Admin {
             Events::Refused(listing) => {
                 self.list("/api/refusals", &listing, &[], &["at", "count", "kind", "who", "detail"]).await
             }
+            Events::Draft { names } => self.draft(&names).await,
         }
+    }
+
+    async fn draft(&self, names: &[String]) -> Result<()> {
+        let (mut blocks, mut cursor) = (BTreeMap::new(), None);
+        loop {
+            let address = target("/api/refusals", &[], &[("limit", &Some("1000".into())), ("cursor", &cursor)]);
+            let page: Value = serde_json::from_str(&self.client.text(Method::GET, &address, String::new()).await?)?;
+            for draft in page["data"].as_array().into_iter().flatten().map(|row| &row["draft"]) {
+                if let Some((name, block)) = draft["name"].as_str().zip(draft["block"].as_str()) {
+                    blocks.entry(name.to_owned()).or_insert(block.to_owned());
+                }
+            }
+            cursor = page["next_cursor"].as_str().map(String::from);
+            if cursor.is_none() {
+                break;
+            }
+        }
+        let hint = "have the provider send one, and see `rookery events refused`";
+        if let Some(name) = names.iter().find(|name| !blocks.contains_key(*name)) {
+            bail!("{name:?} is in the catalog, or no such event was ignored since the router started; {hint}");
+        }
+        ensure!(!blocks.is_empty(), "no event of an unknown type has come since the router started; {hint}");
+        blocks.retain(|name, _| names.is_empty() || names.contains(name));
+        if self.json {
+            return say(json_line(&json!(blocks).to_string()));
+        }
+        // The empty line first lets the output be appended to a file that does not end its last line.
+        blocks.values().flat_map(|block| [""].into_iter().chain(block.lines())).map(printable).try_for_each(say)
     }
 }
 

@@ -35,7 +35,7 @@ use self::endings::Endings;
 use self::listeners::{Holds, Listeners};
 pub use self::logins::Logins;
 use self::maintenance::Maintenance;
-pub use self::notices::{Notice, Notices, Topic};
+pub use self::notices::{Draft, Notice, Notices, Topic};
 use self::open_streams::OpenStreams;
 pub use self::open_streams::StreamInfo;
 pub use self::owner::{Held, Owner};

@@ -28,6 +28,15 @@ pub struct Notice {
     /// The latest time of the `count` that were alike.
     pub at: Moment,
     pub count: u64,
+    pub draft: Option<Draft>,
+}
+
+/// The configuration that would offer a type which was ignored.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Draft {
+    pub name: String,
+    /// An `[[events]]` table, as TOML.
+    pub block: String,
 }
 
 #[derive(Default)]
@@ -39,13 +48,28 @@ impl Notices {
     }
 
     pub fn add(&self, topic: Topic, workspace: Option<&str>, who: &str, detail: &str) {
+        self.add_with(topic, workspace, who, detail, || None);
+    }
+
+    /// `draft` is called only for the first of the notices that are alike.
+    pub fn add_with(
+        &self,
+        topic: Topic,
+        workspace: Option<&str>,
+        who: &str,
+        detail: &str,
+        draft: impl FnOnce() -> Option<Draft>,
+    ) {
         tracing::debug!(?topic, workspace, who, detail, "notice");
         let (who, detail) = (shorten(who, 200), shorten(detail, 600));
         let mut notices = self.0[topic as usize].lock();
         let alike = notices.iter().position(|notice| {
             notice.detail == detail && notice.who == who && notice.workspace.as_deref() == workspace
         });
-        let count = alike.and_then(|index| notices.remove(index)).map_or(1, |notice| notice.count + 1);
+        let (count, draft) = match alike.and_then(|index| notices.remove(index)) {
+            Some(notice) => (notice.count + 1, notice.draft),
+            None => (1, draft()),
+        };
         notices.truncate(PER_TOPIC - 1);
         notices.push_front(Notice {
             topic,
@@ -54,6 +78,7 @@ impl Notices {
             detail: detail.into(),
             at: Moment::now(),
             count,
+            draft,
         });
     }
 }
