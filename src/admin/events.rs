@@ -21,8 +21,9 @@ use super::explain::{Explanation, explain, selector_if_own};
 use super::handovers::{self, Handover};
 use super::keys::InWorkspace;
 use super::{Operator, Page, Paging};
-use crate::config::{ANY_WORKSPACE, check_tenant};
+use crate::config::{ANY_WORKSPACE, DEFAULT_WORKSPACE, check_tenant};
 use crate::context::App;
+use crate::sources::Access;
 use crate::web::problem::Problem;
 
 /// How many events one page looks at where no index narrows them, and how many bytes of them.
@@ -348,11 +349,15 @@ pub async fn emit_events(
     request: HttpRequest,
     body: Payload,
 ) -> Result<HttpResponse, Problem> {
-    let workspace = operator.place(place.workspace.as_deref())?;
-    if workspace != ANY_WORKSPACE {
-        check_tenant("workspace", workspace).map_err(Problem::unprocessable)?;
-    }
-    crate::sources::take(&app, &request, body, workspace).await
+    let access = match operator.narrow(place.workspace.as_deref())? {
+        None => Access::All { default: Some(DEFAULT_WORKSPACE) },
+        Some(ANY_WORKSPACE) => Access::All { default: None },
+        Some(workspace) => {
+            check_tenant("workspace", workspace).map_err(Problem::unprocessable)?;
+            Access::Only(workspace.into())
+        }
+    };
+    crate::sources::take(&app, &request, body, access).await
 }
 
 /// Show an event with its deliveries and their attempts

@@ -124,7 +124,7 @@ pub async fn readyz(app: Data<App>) -> Result<Json<Value>, Problem> {
 #[utoipa::path(tag = "system", security(()), responses((status = 200, body = Object)))]
 #[get("/openapi.json")]
 pub async fn openapi() -> Json<Value> {
-    let mut api = super::Api::openapi().merge_from(crate::sources::Api::openapi());
+    let mut api = super::Api::openapi().merge_from(crate::sources::openapi());
     api.info = utoipa::openapi::Info::new("Rookery", env!("CARGO_PKG_VERSION"));
     api.security = Some(vec![SecurityRequirement::new("admin", [""; 0])]);
     let schemes = ["admin", "source"].map(|name| (name, SecurityScheme::Http(Http::new(HttpAuthScheme::Bearer))));

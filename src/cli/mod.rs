@@ -8,6 +8,7 @@ mod listeners;
 mod manage;
 mod serve;
 mod setup;
+mod starters;
 mod verify;
 
 use std::path::PathBuf;
@@ -74,9 +75,14 @@ enum Command {
     },
     /// Write a starter configuration
     Init {
-        /// Start from a provider's common events
-        #[arg(long)]
-        source: Option<setup::Starter>,
+        /// Start from this kind of source and its event types, not from the samples
+        #[arg(long, value_name = "KIND", value_parser = starters::kinds())]
+        source: Vec<String>,
+    },
+    /// Add sources and their most useful event types to the configuration
+    Add {
+        #[arg(required = true, value_name = "KIND", value_parser = starters::kinds())]
+        kinds: Vec<String>,
     },
     /// Check a configuration: list every mistake with its line, and the subscriptions that it would hold
     Check,
@@ -149,7 +155,8 @@ async fn run(Cli { command, common, public_url }: Cli) -> Result<()> {
             serve::serve(Origin { public_url: public_url.or(origin.public_url), ..origin }).await
         }
         Command::Demo { keep } => demo::demo(keep).await,
-        Command::Init { source } => setup::init(&origin, source),
+        Command::Init { source } => starters::init(&origin, &source),
+        Command::Add { kinds } => starters::add(&origin, &kinds),
         Command::Check => setup::check(&origin, &common.target()).await,
         Command::Logins(group) => admin()?.logins(group.command).await,
         Command::SourceKeys(group) => admin()?.keys("/api/source-keys", group.command).await,

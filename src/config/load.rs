@@ -39,6 +39,10 @@ impl Mistakes {
         self.0.push((path.into(), message.to_string()));
     }
 
+    pub fn count(&self) -> usize {
+        self.0.len()
+    }
+
     pub fn check<T>(&mut self, path: &str, result: Result<T, String>) {
         result.map(drop).unwrap_or_else(|message| self.add(path, message));
     }
@@ -51,10 +55,12 @@ impl Mistakes {
 }
 
 pub fn load(origin: &Origin) -> Result<Config> {
-    let (name, text) = match origin.path() {
-        Some(path) => (path.display().to_string(), read_text(path)?),
-        None => ("the built-in configuration".into(), BUILT_IN.into()),
-    };
+    load_text(origin, &origin.path().map_or(Ok(BUILT_IN.into()), read_text)?)
+}
+
+/// Reads `text` as if the origin's file held it.
+pub fn load_text(origin: &Origin, text: &str) -> Result<Config> {
+    let name = origin.path().map_or("the built-in configuration".into(), |path| path.display().to_string());
     let variables = std::env::vars_os()
         .filter(|_| !origin.ignores_environment)
         .filter_map(|(name, value)| Some((name.into_string().ok()?, value.into_string().ok()?)));
@@ -62,10 +68,10 @@ pub fn load(origin: &Origin) -> Result<Config> {
         origin.public_url.iter().map(|url| ("--public-url".to_owned(), "server.public_url".to_owned(), url.clone()));
     let overrides: Vec<_> =
         variables.filter_map(|(name, value)| Some((name.clone(), setting_of(&name)?, value))).chain(flag).collect();
-    parse(&name, &text, origin.path().and_then(Path::parent).unwrap_or(Path::new("")), &overrides)
+    parse(&name, text, origin.path().and_then(Path::parent).unwrap_or(Path::new("")), &overrides)
 }
 
-fn read_text(path: &Path) -> Result<String> {
+pub fn read_text(path: &Path) -> Result<String> {
     let bytes = std::fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
     let (text, _, is_malformed) = encoding_rs::UTF_8.decode(&bytes);
     if is_malformed {
@@ -133,6 +139,7 @@ fn parse(name: &str, text: &str, folder: &Path, overrides: &[(String, String, St
     };
     let mut lines: Vec<_> = mistakes.0.iter().map(|(path, message)| (place(path), path, message)).collect();
     lines.sort();
+    lines.dedup();
     let lines: Vec<_> = lines.iter().map(|((_, place), path, message)| format!("{place}: {path}: {message}")).collect();
     bail!(
         "the configuration has {} mistake{}:\n  {}",

@@ -5,7 +5,7 @@ mod check;
 mod database;
 mod endpoint;
 mod load;
-mod source;
+pub mod source;
 
 use std::net::SocketAddr;
 use std::path::PathBuf;
@@ -24,8 +24,7 @@ pub use self::auth::{Auth, Jwt, is_loopback};
 pub use self::check::origin_of;
 pub use self::database::DatabaseUrl;
 pub use self::endpoint::Endpoint;
-pub use self::load::{BUILT_IN, DEFAULT_FILE, Origin, load};
-pub use self::source::{Encoding, KeyForm, Names, Source};
+pub use self::load::{BUILT_IN, DEFAULT_FILE, Origin, load, load_text, read_text};
 
 pub const DEFAULT_WORKSPACE: &str = "default";
 /// Stands for all workspaces where one would be named.
@@ -55,7 +54,7 @@ pub struct Config {
     #[serde(skip)]
     pub catalog: Catalog,
     #[serde(skip)]
-    pub sources: Vec<Source>,
+    pub sources: Vec<source::Webhook>,
     #[serde(skip)]
     pub endpoints: Vec<Endpoint>,
 }

@@ -1,26 +1,20 @@
 //! Turns the text of an ingest request into checked events.
 
 use std::borrow::Cow;
-use std::collections::BTreeMap;
 use std::fmt;
-use std::sync::Arc;
 
-use actix_web::http::header::HeaderMap;
 use base64::Engine;
 use base64::prelude::BASE64_STANDARD;
-use rookery_actors::model::catalog::{Catalog, EventType};
-use rookery_actors::model::event::{BadPayload, Event, EventId, Submission};
-use rookery_actors::model::json::{excerpt, shorten};
+use rookery_actors::model::event::{Event, EventId, Submission};
+use rookery_actors::model::json::{self, excerpt, shorten};
 use serde::Deserialize;
 use serde::de::{self, Deserializer, SeqAccess, Visitor};
 use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
+use super::batch::{Batch, about_event, checked_or};
 use crate::config::{ANY_WORKSPACE, check_tenant};
 use crate::web::problem::Problem;
-
-/// Each is an entry of the index. That takes about as long to write as the most events of a request do.
-const LISTED_VALUES: usize = 300_000;
 
 /// One event as a source writes it.
 #[derive(Deserialize, ToSchema)]
@@ -54,8 +48,12 @@ pub struct EventForm<'a> {
     /// `1.0` makes this a CloudEvent, whose `source` and `id` together are its id.
     #[schema(value_type = Option<String>)]
     specversion: Option<&'a RawValue>,
+    /// A CloudEvent's source, which its payload gets as `ce_source`.
     #[schema(value_type = Option<String>)]
     source: Option<&'a RawValue>,
+    /// A CloudEvent's subject, which its payload gets as `ce_subject`.
+    #[schema(value_type = Option<String>)]
+    subject: Option<&'a RawValue>,
     /// A CloudEvent's timestamp.
     #[schema(value_type = Option<String>)]
     time: Option<&'a RawValue>,
@@ -64,34 +62,52 @@ pub struct EventForm<'a> {
     data_base64: Option<&'a RawValue>,
 }
 
-/// The attributes of a CloudEvent in binary mode, as the JSON of its structured form.
-pub fn binary_cloud_event(headers: &HeaderMap) -> Option<String> {
-    let is_structured =
-        || headers.get("content-type").is_some_and(|kind| kind.as_bytes().starts_with(b"application/cloudevents"));
-    headers.get("ce-specversion").filter(|_| !is_structured())?;
-    let attribute = |name| {
-        Some((
-            name,
-            percent_encoding::percent_decode(headers.get(format!("ce-{name}"))?.as_bytes()).decode_utf8_lossy(),
-        ))
-    };
-    let attributes: BTreeMap<_, _> =
-        ["specversion", "id", "source", "type", "time", "workspace"].into_iter().filter_map(attribute).collect();
-    serde_json::to_string(&attributes).ok()
+/// The workspaces that a sender may write to.
+pub enum Access {
+    Only(String),
+    /// Any that an event names. One that names none goes to `default`, or is refused.
+    All {
+        default: Option<&'static str>,
+    },
 }
 
-/// The rules for one request.
+impl Access {
+    pub fn of_key(workspace: &str) -> Self {
+        if workspace == ANY_WORKSPACE { Self::All { default: None } } else { Self::Only(workspace.into()) }
+    }
+
+    fn workspace<'a>(&'a self, named: Option<Cow<'a, str>>) -> Result<Cow<'a, str>, Problem> {
+        match (named, self) {
+            (None, Self::All { default }) => default
+                .map(Cow::Borrowed)
+                .ok_or_else(|| Problem::unprocessable("it names no `workspace`, which a key for all workspaces needs")),
+            (Some(named), Self::All { .. }) => {
+                check_tenant("workspace", &named).map(|()| named).map_err(Problem::unprocessable)
+            }
+            (Some(named), Self::Only(own)) if named != **own => Err(Problem::forbidden(format!(
+                "it names the workspace {}, and this key is for {}",
+                excerpt(&named),
+                excerpt(own)
+            ))),
+            (_, Self::Only(own)) => Ok(own.into()),
+        }
+    }
+}
+
+/// Checks each event as soon as it is read, so that a bad request is refused before it fills memory.
 pub struct Intake {
-    pub catalog: Arc<Catalog>,
-    /// The workspace of the key.
-    pub workspace: String,
-    pub most: usize,
+    batch: Batch,
+    access: Access,
+    problem: Option<Problem>,
 }
 
 impl Intake {
+    pub fn new(batch: Batch, access: Access) -> Self {
+        Self { batch, access, problem: None }
+    }
+
     /// Takes an array of events, or events one after the other, which covers a single one and NDJSON.
-    pub fn parse(&self, text: &str) -> Result<Vec<Event>, Problem> {
-        let mut batch = Batch { intake: self, events: Vec::new(), listed_values: 0, problem: None };
+    pub fn parse(mut self, text: &str) -> Result<Vec<Event>, Problem> {
         let mut json = serde_json::Deserializer::from_str(text);
         let read = match text.trim_start().bytes().next() {
             None => {
@@ -99,12 +115,12 @@ impl Intake {
                     r#"The body is empty; send an event such as {"name": "…", "data": {}}."#,
                 ));
             }
-            Some(b'[') => json.deserialize_seq(&mut batch).and_then(|()| json.end()),
-            Some(_) => json.into_iter().try_for_each(|form| batch.take(form?)),
+            Some(b'[') => json.deserialize_seq(&mut self).and_then(|()| json.end()),
+            Some(_) => json.into_iter().try_for_each(|form| self.take(form?)),
         };
-        read.map(|()| batch.events).map_err(|error| {
+        read.map(|()| self.batch.events).map_err(|error| {
             let (fault, cause) = (if error.is_data() { "is wrong" } else { "is not JSON" }, error.to_string());
-            batch.problem.unwrap_or_else(|| {
+            self.problem.unwrap_or_else(|| {
                 Problem::bad_request(format!("The body {fault}: {}. Nothing was stored.", shorten(&cause, 300)))
             })
         })
@@ -124,27 +140,22 @@ impl Intake {
         Ok(vec![self.event(form).map_err(|problem| about_event(0, problem))?])
     }
 
+    fn take<E: de::Error>(&mut self, form: EventForm) -> Result<(), E> {
+        self.add(form).map_err(|problem| E::custom(self.problem.insert(problem)))
+    }
+
+    fn add(&mut self, form: EventForm) -> Result<(), Problem> {
+        self.batch.require_room_for(1)?;
+        let event = self.event(form).map_err(|problem| about_event(self.batch.events.len(), problem))?;
+        self.batch.push(event)
+    }
+
     fn event(&self, form: EventForm) -> Result<Event, Problem> {
         let version = string("specversion", form.specversion)?;
         let name = string("name", if version.is_some() { form.kind } else { form.name.or(form.kind) })?
             .ok_or_else(|| Problem::unprocessable("it has no `name` or `type`"))?;
-        let workspace = match (string("workspace", form.workspace)?, self.workspace.as_str()) {
-            (None, ANY_WORKSPACE) => {
-                return Err(Problem::unprocessable("it names no `workspace`, which a key for all workspaces needs"));
-            }
-            (Some(named), ANY_WORKSPACE) => {
-                check_tenant("workspace", &named).map(|()| named).map_err(Problem::unprocessable)?
-            }
-            (Some(named), own) if named != own => {
-                return Err(Problem::forbidden(format!(
-                    "it names the workspace {}, and this key is for {}",
-                    excerpt(&named),
-                    excerpt(own)
-                )));
-            }
-            (_, own) => own.into(),
-        };
-        let kind = self.catalog.get(&name).map_err(|_| {
+        let workspace = self.access.workspace(string("workspace", form.workspace)?)?;
+        let kind = self.batch.catalog.get(&name).map_err(|_| {
             Problem::unprocessable(format!(
                 "its type {} is not in the catalog; add it under [[events]]",
                 excerpt(&name)
@@ -174,10 +185,20 @@ impl Intake {
                 )));
             }
         };
-        let (id, timestamp, data) =
-            (id.map(|id| EventId::given(&id)), time.map(|text| timestamp(&text)).transpose()?, &data);
-        checked(kind, Submission { workspace: &workspace, id, timestamp, data })
+        let (id, timestamp) = (id.map(|id| EventId::given(&id)), time.map(|text| timestamp(&text)).transpose()?);
+        let extended = version.and_then(|_| with_attributes(&data, &form));
+        let submission =
+            Submission { workspace: &workspace, id, timestamp, data: extended.as_deref().unwrap_or(&data) };
+        checked_or(kind, submission, Some(&data))
     }
+}
+
+/// A CloudEvent's data with its source and subject, under names that the data does not use. `None` if it is no object.
+fn with_attributes(data: &str, form: &EventForm) -> Option<String> {
+    let attributes = [("ce_source", form.source), ("ce_subject", form.subject)];
+    let mut members: Vec<_> = attributes.into_iter().filter_map(|(name, value)| Some((name, value?.get()))).collect();
+    json::each_member(data, |own, _| members.retain(|(name, _)| *name != own))?;
+    Some(json::with_members(data, &members))
 }
 
 /// An id is unique only within its source. The line break, which no URI has, makes sure that the pair is mapped.
@@ -201,23 +222,6 @@ fn cloud_event_data<'a>(form: &EventForm<'a>) -> Result<Cow<'a, str>, Problem> {
         .trim()
         .to_owned()
         .into())
-}
-
-/// The errors of these helpers are clauses about one event; `about_event` makes them whole.
-pub fn about_event(index: usize, problem: Problem) -> Problem {
-    let detail = format!("The event at index {index} was refused, because {}. Nothing was stored.", problem.detail);
-    Problem { index: Some(index), detail, ..problem }
-}
-
-pub fn checked(kind: &EventType, submission: Submission) -> Result<Event, Problem> {
-    Event::new(kind, submission).map_err(|error| match &error {
-        BadPayload::Json(_) => Problem::bad_request(error.to_string()),
-        BadPayload::TooManyValues => Problem::too_large(error.to_string()),
-        BadPayload::NotAnObject => Problem::unprocessable(error.to_string()),
-        BadPayload::Schema { pointer, .. } => {
-            Problem { pointer: Some(pointer.as_str().into()), ..Problem::unprocessable(error.to_string()) }
-        }
-    })
 }
 
 /// An id's text, from the JSON of a string or an integer. `None` where it is absent, null or empty.
@@ -259,37 +263,7 @@ pub fn timestamp(text: &str) -> Result<jiff::Timestamp, Problem> {
     })
 }
 
-/// Checks each event as soon as it is read, so that a bad request is refused before it fills memory.
-struct Batch<'a> {
-    intake: &'a Intake,
-    events: Vec<Event>,
-    listed_values: usize,
-    problem: Option<Problem>,
-}
-
-impl Batch<'_> {
-    fn take<E: de::Error>(&mut self, form: EventForm) -> Result<(), E> {
-        self.add(form).map_err(|problem| E::custom(self.problem.insert(problem)))
-    }
-
-    fn add(&mut self, form: EventForm) -> Result<(), Problem> {
-        let (index, most) = (self.events.len(), self.intake.most);
-        if index >= most {
-            let excess = format!("more than {most} events, which is limits.ingest_events");
-            return Err(Problem::too_large(format!("The request has {excess}; split it.")));
-        }
-        let event = self.intake.event(form).map_err(|problem| about_event(index, problem))?;
-        self.listed_values += event.listed_values();
-        if self.listed_values > LISTED_VALUES {
-            let excess = format!("more than {LISTED_VALUES} values in lists that filters read");
-            return Err(Problem::too_large(format!("The request has {excess}; split it.")));
-        }
-        self.events.push(event);
-        Ok(())
-    }
-}
-
-impl<'de> Visitor<'de> for &mut Batch<'_> {
+impl<'de> Visitor<'de> for &mut Intake {
     type Value = ();
 
     fn expecting(&self, f: &mut fmt::Formatter) -> fmt::Result {
@@ -308,12 +282,13 @@ impl<'de> Visitor<'de> for &mut Batch<'_> {
 mod tests {
     use proptest::prelude::*;
     use proptest::sample::select;
+    use rookery_actors::model::catalog::{Catalog, EventType};
 
     use super::*;
 
     fn intake() -> Intake {
         let kind = EventType::new(serde_json::from_str(r#"{"name": "t", "scope": "s"}"#).unwrap()).unwrap();
-        Intake { catalog: Catalog::new(vec![kind]).into(), workspace: "w".into(), most: 100 }
+        Intake::new(Batch::within(&Default::default(), Catalog::new(vec![kind]).into()), Access::of_key("w"))
     }
 
     proptest! {

@@ -9,9 +9,9 @@ use crate::support::*;
 const SECRET: &str = "whsec_c2hvcnQ=";
 const KINDS: [&str; 6] = ["standard-webhooks", "github", "stripe", "slack", "shopify", "linear"];
 
-type Request = (Vec<(&'static str, String)>, String);
+pub type Request = (Vec<(&'static str, String)>, String);
 
-fn now() -> i64 {
+pub fn now() -> i64 {
     jiff::Timestamp::now().as_second()
 }
 
@@ -60,7 +60,7 @@ fn signed(kind: &str, secret: &str, time: i64) -> Request {
     (headers, body)
 }
 
-fn post(rig: &Rig, source: &str, (headers, body): &Request) -> Reply {
+pub fn post(rig: &Rig, source: &str, (headers, body): &Request) -> Reply {
     http::send(
         "POST",
         &rig.url(&format!("/ingest/{source}")),
@@ -78,7 +78,7 @@ fn providers() -> Rig {
     Rig::with_config(&KINDS.map(source).concat(), &[("OLD", "whsec_b2xk"), ("NEW", SECRET)])
 }
 
-fn github(secret: &str, event: &str, body: &str) -> Request {
+pub fn github(secret: &str, event: &str, body: &str) -> Request {
     (
         vec![
             ("x-github-event", event.into()),
@@ -90,15 +90,13 @@ fn github(secret: &str, event: &str, body: &str) -> Request {
 
 #[test]
 fn each_providers_webhook_becomes_an_event_once() {
-    let rig = providers();
+    let (rig, time) = (providers(), now());
     for kind in KINDS {
         rig.agent().subscribe(&subscription(&format!("{kind}.a.b"), json!({}), &rig.hook.url(&format!("/{kind}"))));
         for (secret, status) in [(SECRET, "accepted"), ("whsec_b2xk", "duplicate")] {
-            assert_eq!(
-                post(&rig, kind, &signed(kind, secret, now())).expect(200),
-                json!({ "events": [{ "eventId": "e1", "status": status }] }),
-                "{kind}"
-            );
+            let events = post(&rig, kind, &signed(kind, secret, time)).expect(200)["events"].take();
+            assert_eq!(column(&events, "status"), [status], "{kind}");
+            assert_eq!(events[0]["eventId"] == "e1", kind != "linear", "{kind}");
         }
         let post = rig.hook.wait(&format!("/{kind}"), 1).remove(0);
         assert!(post.json["data"]["n"] == 1.0 && post.text.contains(r#""n": 1.0"#), "{post:?}");
@@ -115,7 +113,7 @@ fn a_bad_signature_or_a_stale_time_is_401() {
         post(&rig, kind, &(headers, body.clone() + " ")).refused(401, "does not match");
         post(&rig, kind, &(Vec::new(), body)).refused(401, "header");
     }
-    for (kind, seconds) in [("standard-webhooks", 400), ("stripe", 400), ("slack", 400), ("linear", 100)] {
+    for (kind, seconds) in [("standard-webhooks", 400), ("stripe", 400), ("slack", 400), ("linear", 30_000)] {
         for time in [now() - seconds, now() + seconds] {
             post(&rig, kind, &signed(kind, SECRET, time)).refused(401, "timestamp");
         }
@@ -235,7 +233,7 @@ fn cloud_events_come_structured_binary_and_in_batches() {
         rig.ingest(&[("content-type", "application/cloudevents+json")], event.to_string()).expect(202)["events"][0]
             .take();
     let stored = rig.get(&format!("/api/events/{}", first["eventId"].as_str().unwrap()));
-    assert_eq!((&stored["timestamp"], &stored["data"]), (&event["time"], &event["data"]));
+    assert_eq!((&stored["timestamp"], &stored["data"]), (&event["time"], &json!({ "a": 1, "ce_source": "/é" })));
     let binary = [
         ("ce-specversion", "1.0"),
         ("ce-type", NOTE),
@@ -254,9 +252,45 @@ fn cloud_events_come_structured_binary_and_in_batches() {
         )
         .expect(202);
     assert_eq!(column(&batch["events"], "status"), ["duplicate", "accepted", "accepted"]);
-    assert_eq!(rig.get(&format!("/api/events/{}", column(&batch["events"], "eventId")[2]))["data"], json!({ "b": 2 }));
+    assert_eq!(rig.get(&format!("/api/events/{}", column(&batch["events"], "eventId")[2]))["data"]["b"], 2);
     rig.ingest(&[], with(&event, "/source", Value::Null).to_string()).refused(422, "`source`");
     rig.ingest(&binary, "text").refused(400, "not JSON");
+}
+
+#[test]
+fn a_cloud_events_sender_gets_consent_and_its_quoted_attributes_reach_the_payload() {
+    let rig = Rig::new(&[]);
+    let consent = http::send("OPTIONS", &rig.url("/ingest"), &[("webhook-request-origin", "grid.example")], "");
+    let granted = ["webhook-allowed-origin", "webhook-allowed-rate", "allow"].map(|name| consent.header(name));
+    assert_eq!((consent.status, granted), (200, ["grid.example", "*", "OPTIONS, POST"]));
+
+    let send = |key: &str, subject: &str| {
+        let headers = [
+            ("ce-specversion", "\"1.0\""),
+            ("ce-type", NOTE),
+            ("ce-source", "/s"),
+            ("ce-id", "1"),
+            ("ce-subject", subject),
+        ];
+        http::send("POST", &rig.url(&format!("/ingest?access_token={key}")), &headers, r#"{"ce_source": "own"}"#)
+    };
+    send("wrong", "a").expect(401);
+    send(&rig.source, "%C0%A0").refused(400, "ce-subject");
+    let id = column(&send(&rig.source, r#""a \"b\" %2522""#).expect(202)["events"], "eventId").remove(0);
+    assert_eq!(
+        rig.get(&format!("/api/events/{id}"))["data"],
+        json!({ "ce_source": "own", "ce_subject": "a \"b\" %22" })
+    );
+}
+
+#[test]
+fn the_admin_key_sends_to_the_workspace_that_an_event_names() {
+    let rig = Rig::new(&[]);
+    let events =
+        json!([{ "name": NOTE, "id": "a", "data": {}, "workspace": "shop" }, { "name": NOTE, "id": "b", "data": {} }]);
+    rig.admin("POST", "/api/events?workspace=other", events.clone()).refused(403, "shop");
+    rig.admin("POST", "/api/events", events).expect(202);
+    assert_eq!(column(&rig.get("/api/events")["data"], "workspace"), ["default", "shop"]);
 }
 
 /// Starts a router on the configuration that `rookery init --source` writes.

@@ -1,0 +1,194 @@
+//! `rookery init` and `rookery add`, which put starters into the configuration.
+//!
+//! A starter is a file of `examples/sources`. Each of its paragraphs is one table, and the comment above its first
+//! says what to do at the provider.
+
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::{Context, Result, bail};
+use clap::builder::PossibleValuesParser;
+use serde_json::{Value, json};
+use toml_edit::DocumentMut;
+
+use crate::config::{self, Config, Origin};
+use crate::terminal::say;
+
+macro_rules! starters {
+    ($($kind:literal),* $(,)?) => {
+        &[$(($kind, include_str!(concat!("../../examples/sources/", $kind, ".toml")))),*]
+    };
+}
+
+const STARTERS: &[(&str, &str)] = starters![
+    "discord",
+    "github",
+    "gitlab",
+    "hmac",
+    "jira",
+    "linear",
+    "meta",
+    "pagerduty",
+    "sendgrid",
+    "sentry",
+    "shopify",
+    "slack",
+    "standard-webhooks",
+    "stripe",
+    "telegram",
+    "twilio",
+];
+
+const SETTINGS: &str = r#"# Rookery's configuration. docs/configuration.md describes every setting, and `rookery check` validates this file.
+
+[server]
+listen = "127.0.0.1:8750"
+# public_url = "https://events.example.com"   # the address that providers and MCP clients reach
+"#;
+
+pub fn kinds() -> PossibleValuesParser {
+    STARTERS.iter().map(|(kind, _)| kind).into()
+}
+
+fn file_of(origin: &Origin) -> &Path {
+    origin.file.as_deref().unwrap_or(Path::new(config::DEFAULT_FILE))
+}
+
+fn serve_command(origin: &Origin) -> String {
+    origin.file.as_ref().map_or("rookery".into(), |file| format!("rookery --config {}", file.display()))
+}
+
+pub fn init(origin: &Origin, kinds: &[String]) -> Result<()> {
+    let file = file_of(origin);
+    let mut text = String::from(if kinds.is_empty() { config::BUILT_IN } else { SETTINGS });
+    let report = extend(origin, &mut text, kinds)?;
+    create(file, &text)?;
+    let next = if kinds.is_empty() { "Put your event types in it, then run" } else { "Then run" };
+    say(format_args!("Wrote {}.\n{report}\n{next}: {}", file.display(), serve_command(origin)))
+}
+
+pub fn add(origin: &Origin, kinds: &[String]) -> Result<()> {
+    let file = file_of(origin);
+    // Without a file, the built-in configuration is in force, and its types may have subscriptions.
+    let before = file.exists().then(|| config::read_text(file)).transpose()?;
+    let mut text = before.clone().unwrap_or(config::BUILT_IN.into());
+    let report = extend(origin, &mut text, kinds)?;
+    let outcome = match before {
+        Some(before) if before == text => return say(format_args!("{} is unchanged.\n{report}", file.display())),
+        Some(_) => crate::files::rewrite(file, &text).map(|()| "Changed"),
+        None => create(file, &text).map(|()| "Wrote"),
+    };
+    say(format_args!(
+        "{} {}.\n{report}\nThen start the router, or restart it: {}",
+        outcome?,
+        file.display(),
+        serve_command(origin)
+    ))
+}
+
+fn create(file: &Path, text: &str) -> Result<()> {
+    let hint = || {
+        format!(
+            "cannot make {}; if it exists, extend it with `rookery add`, move it away or name another file with --config",
+            file.display()
+        )
+    };
+    Ok(std::fs::File::create_new(file).with_context(hint)?.write_all(text.as_bytes())?)
+}
+
+/// Adds to `text` what it lacks of these starters, and returns what the user has to know.
+fn extend(origin: &Origin, text: &mut String, kinds: &[String]) -> Result<String> {
+    let origin = Origin { file: Some(file_of(origin).into()), ..origin.clone() };
+    config::load_text(&origin, text).context("nothing was added")?;
+    let mut report = String::new();
+    for (_, starter) in STARTERS.iter().filter(|(kind, _)| kinds.iter().any(|chosen| chosen == kind)) {
+        let added = merge(text, starter)?;
+        let config =
+            config::load_text(&origin, text).context("nothing was added, since the starter does not fit this file")?;
+        report += &describe(&config, starter, &added);
+    }
+    Ok(report)
+}
+
+#[derive(Default)]
+struct Merged {
+    /// The names in the file, whether they were added or there already.
+    sources: Vec<String>,
+    new_types: Vec<String>,
+    old_types: Vec<String>,
+}
+
+fn merge(text: &mut String, starter: &str) -> Result<Merged> {
+    let (file, mut merged) = (json!(text.parse::<toml::Table>()?), Merged::default());
+    let tables = |list: &str| file[list].as_array().into_iter().flatten();
+    let text_of = |value: &Value| value.as_str().unwrap_or_default().to_owned();
+    // A source that is there already may put another prefix before its types.
+    let (mut prefix, mut own_prefix) = (String::new(), String::new());
+    for paragraph in starter.trim_end().split("\n\n") {
+        let mut paragraph = paragraph.to_owned();
+        if prefix != own_prefix {
+            for key in ["name", "from"] {
+                paragraph = paragraph.replace(&format!("\n{key} = \"{prefix}"), &format!("\n{key} = \"{own_prefix}"));
+            }
+        }
+        let block = json!(paragraph.parse::<toml::Table>()?);
+        let (source, kind) = (&block["sources"][0], &block["events"][0]);
+        if source.is_null() {
+            let is_there = tables("events").any(|other| other["name"] == kind["name"]);
+            if is_there {
+                merged.old_types.push(text_of(&kind["name"]));
+            } else {
+                merged.new_types.push(text_of(&kind["name"]));
+                append(text, "events", &paragraph)?;
+            }
+        } else if let Some(same) = tables("sources").find(|other| other["kind"] == source["kind"]) {
+            (prefix, own_prefix) = (text_of(&source["prefix"]), text_of(&same["prefix"]));
+            merged.sources.push(text_of(&same["name"]));
+        } else if tables("sources").any(|other| other["name"] == source["name"]) {
+            bail!("nothing was added, since a source of another kind is named {}; rename that first", source["name"]);
+        } else {
+            merged.sources.push(text_of(&source["name"]));
+            append(text, "sources", &paragraph)?;
+        }
+    }
+    Ok(merged)
+}
+
+/// Adds a table to the list `key`, and leaves the rest of the text as it is.
+fn append(text: &mut String, key: &str, paragraph: &str) -> Result<()> {
+    let line_end = if text.contains("\r\n") { "\r\n" } else { "\n" };
+    let mut document: DocumentMut = text.parse()?;
+    // TOML allows no `[[key]]` after `key = […]`.
+    if let Some(list) = document.get_mut(key).and_then(|list| list.as_array_mut()) {
+        let block: DocumentMut = paragraph.parse()?;
+        list.extend(
+            block[key].as_array_of_tables().into_iter().flatten().map(|table| table.clone().into_inline_table()),
+        );
+        *text = document.to_string().replace("\r\n", "\n").replace('\n', line_end);
+    } else {
+        let gap = if text.is_empty() || text.ends_with('\n') { "\n" } else { "\n\n" };
+        *text += &format!("{gap}{paragraph}\n").replace('\n', line_end);
+    }
+    Ok(())
+}
+
+fn describe(config: &Config, starter: &str, merged: &Merged) -> String {
+    let mut lines = Vec::new();
+    let mut list = |label: &str, items: &[String]| {
+        let labels = [label].into_iter().chain(std::iter::repeat(""));
+        lines.extend(labels.zip(items).map(|(label, item)| format!("  {label:15}{item}")));
+    };
+    let base = config.server.public_url.as_deref().unwrap_or("https://YOUR-PUBLIC-ADDRESS").trim_end_matches('/');
+    for source in config.sources.iter().filter(|source| merged.sources.contains(&source.name)) {
+        list("URL", &[format!("{base}/ingest/{}", source.name)]);
+        list("Secret", &[format!("export {}=…", source.secret_env.all()[0])]);
+        list(
+            "Verify token",
+            source.verify_token_env.as_ref().map(|variable| format!("export {variable}=…")).as_slice(),
+        );
+    }
+    list("New types", &merged.new_types);
+    list("Already there", &merged.old_types);
+    let steps = starter.lines().map_while(|line| line.strip_prefix("# ")).map(|step| format!("  {step}"));
+    format!("\n{}\n{}\n\n{}\n", merged.sources.join(", "), lines.join("\n"), steps.collect::<Vec<_>>().join("\n"))
+}
