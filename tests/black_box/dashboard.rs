@@ -7,11 +7,11 @@ use crate::support::*;
 const PAGES: [&str; 9] =
     ["", "/webhooks", "/webhooks/ended", "/listeners", "/events", "/refusals", "/catalog", "/logins", "/source-keys"];
 
-fn sign_in(rig: &Rig, key: &str) -> Reply {
+pub fn sign_in(rig: &Rig, key: &str) -> Reply {
     post_form(&rig.url("/dashboard/sign-in"), &[], &[("key", key), ("next", "https://evil.example/dashboard")])
 }
 
-fn page(rig: &Rig, cookie: &str, path: &str) -> Reply {
+pub fn page(rig: &Rig, cookie: &str, path: &str) -> Reply {
     send("GET", &rig.url(&format!("/dashboard{path}")), &[("cookie", cookie)], "")
 }
 

@@ -6,6 +6,7 @@ pub mod http;
 pub mod listening;
 pub mod postgres;
 pub mod process;
+pub mod providers;
 pub mod signing;
 
 use std::time::{Duration, Instant};
@@ -50,6 +51,13 @@ pub fn until<T>(what: &str, mut probe: impl FnMut() -> Option<T>) -> T {
         }
         assert!(began.elapsed() < Duration::from_secs(60), "gave up waiting for {what}");
         std::thread::sleep((began.elapsed() / 8).clamp(Duration::from_millis(5), Duration::from_millis(200)));
+    }
+}
+
+impl Process {
+    #[track_caller]
+    pub fn wait_for_log(&self, text: &str) {
+        until(&format!("{text:?} in the log"), || self.log().contains(text).then_some(()));
     }
 }
 

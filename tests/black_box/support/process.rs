@@ -163,11 +163,6 @@ impl Process {
     pub fn log(&self) -> String {
         std::fs::read_to_string(&self.log).unwrap_or_default()
     }
-
-    #[track_caller]
-    pub fn wait_for_log(&self, text: &str) {
-        super::until(&format!("{text:?} in the log"), || self.log().contains(text).then_some(()));
-    }
 }
 
 impl Drop for Process {
