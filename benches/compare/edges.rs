@@ -1,54 +1,15 @@
-//! A provider's webhooks coming in, and tool calls passing through to an upstream.
+//! Tool calls passing through to an upstream.
 
 use std::io::{BufRead, BufReader, Write};
 use std::process::{Command, Stdio};
 use std::time::Instant;
 
-use hmac::{KeyInit, Mac};
 use serde_json::json;
 
-use crate::load::{FIRST_ROW, measure, percentile};
-use crate::receiver::now_us;
+use crate::load::percentile;
 use crate::report::{Goal, Report, WARM_UP, duration};
 use crate::system::{Kind, ON_FIRST_CORE, System, mcp};
-use crate::turns::in_turns;
 use crate::wire::Connection;
-
-const SOURCE: &str = r#"
-[[sources]]
-name = "github"
-kind = "github"
-secret_env = "ROOKERY_BENCH_SECRET"
-workspace = "w0"
-prefix = "bench."
-"#;
-
-/// Like GitHub's, the payload is mostly small nested fields.
-pub async fn provider(report: &Report) {
-    let account = |index| json!({ "login": "octocat", "id": index, "url": "https://api.github.com/users/octocat", "admin": false });
-    let filler = json!((0..305).map(account).collect::<Vec<_>>()).to_string();
-    let mut system = System::with(Kind::Rookery, SOURCE, &[("BENCH_SECRET", "secret")]).await;
-    FIRST_ROW.subscribe(&mut system).await;
-    let send = async |connection: &mut Connection, body: &mut Vec<u8>| {
-        let seq = system.sent.replace(system.sent.get() + 1);
-        body.clear();
-        write!(body, r#"{{"seq":{seq},"sent":{},"key":"k{}","text":"","accounts":{filler}}}"#, now_us(), seq % 100)
-            .unwrap();
-        let signature = hmac::Hmac::<sha2::Sha256>::new_from_slice(b"secret").unwrap().chain_update(&body).finalize();
-        let head = format!(
-            "POST /ingest/github HTTP/1.1\r\nx-github-event: event\r\nx-github-delivery: d{seq}\r\nx-hub-signature-256: sha256={}\r\n",
-            hex::encode(signature.into_bytes())
-        );
-        connection.call(&head, body).await;
-    };
-    let plain = System::subscribed(Kind::Rookery, FIRST_ROW).await;
-    let speeds = in_turns(
-        duration(),
-        (&system, async |time| measure(&system, 1, time, &send).await),
-        (&plain, async |time| FIRST_ROW.run(&plain, time).await),
-    );
-    report.ratio(&format!("GitHub webhooks of {} KiB", filler.len() / 1024), speeds.await, "first row", Goal::None);
-}
 
 /// Calls go in turn to the example server itself and to Rookery in front of it.
 pub async fn upstream(report: &Report) {

@@ -13,10 +13,13 @@ mod postgres;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../../tests/black_box/support/process.rs"]
 mod process;
+mod providers;
 mod reading;
 mod receiver;
 mod report;
 mod scale;
+#[path = "../../tests/black_box/support/providers.rs"]
+mod signatures;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../../tests/black_box/support/signing.rs"]
 mod signing;
@@ -50,7 +53,7 @@ const GROUPS: &[Group] = groups![
     listeners::listeners,
     listeners::agents,
     wakes::wakes,
-    edges::provider,
+    providers::provider,
     edges::upstream,
     edges::stdio,
     cluster::postgres,

@@ -105,7 +105,10 @@ async fn serve(acceptor: tokio_rustls::TlsAcceptor, socket: TcpStream, tally: Rc
 
 impl Tally {
     fn count(&self, copy: u64, body: &[u8]) {
-        let field = |name: &[u8]| number(&body[find(body, name).expect("a field of the payload") + name.len()..]);
+        let field = |name: &[u8]| {
+            let value = &body[find(body, name).expect("a field of the payload") + name.len()..];
+            number(value.strip_prefix(b"\"").unwrap_or(value))
+        };
         let (bit, mut seen) = ((field(br#""seq":"#) * self.fan_out.get() + copy) as usize, self.seen.borrow_mut());
         if seen.len() <= bit / 64 {
             seen.resize(bit / 32 + 1, 0);

@@ -190,6 +190,17 @@ impl System {
         )
     }
 
+    /// Makes `count` subscriptions to the type `name`, of which one matches each event.
+    pub async fn subscribe_each(&self, name: &str, path: &str, count: usize, arguments: impl Fn(usize) -> Value) {
+        self.receiver.tally.fan_out.set(1);
+        let subscribe = async |index, connection: &mut Connection| {
+            let (head, body) = self.subscribe(0, arguments(index), path, true);
+            let made = connection.json(&(head.replace(NAME, name), body.replace(NAME, name))).await;
+            assert!(made["result"].is_object(), "{made}");
+        };
+        self.each(count, subscribe).await;
+    }
+
     fn pid(&self) -> Pid {
         self.peer.as_ref().map_or_else(|| self.process.pid(), Pid::from_child)
     }

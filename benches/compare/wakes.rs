@@ -2,13 +2,12 @@
 
 use std::time::Duration;
 
-use serde_json::{Value, json};
+use serde_json::json;
 
 use crate::load::{FIRST_ROW, Shape};
 use crate::report::{Goal, Report, duration, warm_speed};
 use crate::system::{Kind, NAME, System};
 use crate::turns::shapes_in_turns;
-use crate::wire::Connection;
 
 const DIGEST: &str = "bench.digest";
 
@@ -17,22 +16,12 @@ async fn with_digest(times: &str) -> System {
     System::with(Kind::Rookery, &format!("{kind}\ndigest = {{ by = ['key'], {times} }}"), &[]).await
 }
 
-async fn subscribe(system: &System, name: &str, path: &str, count: usize, arguments: impl Fn(usize) -> Value) {
-    system.receiver.tally.fan_out.set(1);
-    let subscribe = async |index, connection: &mut Connection| {
-        let (head, body) = system.subscribe(0, arguments(index), path, true);
-        let made = connection.json(&(head.replace(NAME, name), body.replace(NAME, name))).await;
-        assert!(made["result"].is_object(), "{made}");
-    };
-    system.each(count, subscribe).await;
-}
-
 pub async fn wakes(report: &Report) {
     let by_key = |index| json!({ "key": format!("k{index}") });
     // The load holds back at 4,000 undelivered events, so the groups have to close well before that.
     let (system, plain) =
         (with_digest("quiet = '20ms', longest = '50ms'").await, System::subscribed(Kind::Rookery, FIRST_ROW).await);
-    subscribe(&system, DIGEST, "/digest", 100, by_key).await;
+    system.subscribe_each(DIGEST, "/digest", 100, by_key).await;
     let speeds = shapes_in_turns(duration(), (&system, FIRST_ROW), (&plain, FIRST_ROW)).await;
     report.ratio("events delivered within digests", speeds, "first row", Goal::AtLeast(0.6));
     drop((system, plain));
@@ -59,7 +48,7 @@ pub async fn wakes(report: &Report) {
         0 => json!({ "mentions": "Lazy Dog" }),
         _ => json!({ "mentions": format!("{} {}s {index}", words[index % 7], words[index / 7 % 7]) }),
     };
-    subscribe(&system, NAME, "/ok", 1000, mention).await;
+    system.subscribe_each(NAME, "/ok", 1000, mention).await;
     let speed = warm_speed(&system, FIRST_ROW).await;
     report.figure("events past 1,000 `contains` subscriptions", speed.per_second(), "/s", Goal::AtLeast(5000.0), speed);
 }
