@@ -2,7 +2,7 @@
 
 use std::fs::{DirBuilder, Permissions};
 use std::io::Write;
-use std::os::unix::fs::{DirBuilderExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, PermissionsExt};
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -30,7 +30,7 @@ pub fn write_private(file: &Path, text: &str) -> Result<()> {
     replace(file, &format!("{text}\n"), Permissions::from_mode(0o600))
 }
 
-/// Gives somebody's file a new text, whole or not at all. It keeps its mode, and a link to it stays a link.
+/// Gives somebody's file a new text, whole or not at all. It keeps its mode and owner, and a link to it stays a link.
 pub fn rewrite(file: &Path, text: &str) -> Result<()> {
     match file.canonicalize() {
         Ok(real) => replace(&real, text, real.metadata()?.permissions()),
@@ -43,6 +43,10 @@ fn replace(file: &Path, text: &str, permissions: Permissions) -> Result<()> {
         (file.parent().context("a file needs a folder")?, || format!("cannot write {}", file.display()));
     let mut draft = tempfile::NamedTempFile::new_in(dir).with_context(failed)?;
     draft.write_all(text.as_bytes())?;
+    if let Ok(old) = file.metadata() {
+        // Only root can give a file away, and it is root that would lock the owner out.
+        let _ = std::os::unix::fs::fchown(draft.as_file(), Some(old.uid()), Some(old.gid()));
+    }
     draft.as_file().set_permissions(permissions)?;
     draft.as_file().sync_all()?;
     draft.persist(file).with_context(failed)?;

@@ -101,7 +101,9 @@ impl Admin {
         }
         let hint = "have the provider send one, and see `rookery events refused`";
         if let Some(name) = names.iter().find(|name| !blocks.contains_key(*name)) {
-            bail!("{name:?} is in the catalog, or no such event was ignored since the router started; {hint}");
+            bail!(
+                "{name:?} has no draft: it is in the catalog, cannot be a type's name, or has not come since the router started; {hint}"
+            );
         }
         ensure!(!blocks.is_empty(), "no event of an unknown type has come since the router started; {hint}");
         blocks.retain(|name, _| names.is_empty() || names.contains(name));

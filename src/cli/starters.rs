@@ -71,7 +71,7 @@ pub fn add(origin: &Origin, kinds: &[String]) -> Result<()> {
     let file = file_of(origin);
     // Without a file, the built-in configuration is in force, and its types may have subscriptions.
     let before = file.exists().then(|| config::read_text(file)).transpose()?;
-    let mut text = before.clone().unwrap_or(config::BUILT_IN.into());
+    let mut text = before.clone().unwrap_or_else(|| built_in_beside(kinds));
     let report = extend(origin, &mut text, kinds)?;
     let outcome = match before {
         Some(before) if before == text => return say(format_args!("{} is unchanged.\n{report}", file.display())),
@@ -84,6 +84,19 @@ pub fn add(origin: &Origin, kinds: &[String]) -> Result<()> {
         file.display(),
         serve_command(origin)
     ))
+}
+
+fn chosen(kinds: &[String]) -> impl Iterator<Item = &'static str> {
+    STARTERS.iter().filter(|(kind, _)| kinds.iter().any(|chosen| chosen == kind)).map(|(_, starter)| *starter)
+}
+
+/// The built-in configuration without the samples that these starters have in the same shape, with more to choose by.
+fn built_in_beside(kinds: &[String]) -> String {
+    const START: &str = "[[events]]\n";
+    let richer: Vec<_> =
+        chosen(kinds).flat_map(|starter| starter.split(START)).filter(|kind| kind.contains("payload_schema")).collect();
+    let is_replaced = |sample: &&str| richer.iter().any(|kind| kind.lines().next() == sample.lines().next());
+    config::BUILT_IN.split(START).filter(|sample| !is_replaced(sample)).collect::<Vec<_>>().join(START)
 }
 
 fn create(file: &Path, text: &str) -> Result<()> {
@@ -101,8 +114,8 @@ fn extend(origin: &Origin, text: &mut String, kinds: &[String]) -> Result<String
     let origin = Origin { file: Some(file_of(origin).into()), ..origin.clone() };
     config::load_text(&origin, text).context("nothing was added")?;
     let mut report = String::new();
-    for (_, starter) in STARTERS.iter().filter(|(kind, _)| kinds.iter().any(|chosen| chosen == kind)) {
-        let added = merge(text, starter)?;
+    for starter in chosen(kinds) {
+        let added = merge(text, starter, |text| config::load_text(&origin, text).is_ok())?;
         let config =
             config::load_text(&origin, text).context("nothing was added, since the starter does not fit this file")?;
         report += &describe(&config, starter, &added);
@@ -115,10 +128,13 @@ struct Merged {
     /// The names in the file, whether they were added or there already.
     sources: Vec<String>,
     new_types: Vec<String>,
+    /// Each is followed by the lines of the starter that it lacks.
     old_types: Vec<String>,
+    /// Derived types whose origin the file defines in another way.
+    left_out: Vec<String>,
 }
 
-fn merge(text: &mut String, starter: &str) -> Result<Merged> {
+fn merge(text: &mut String, starter: &str, is_valid: impl Fn(&str) -> bool) -> Result<Merged> {
     let (file, mut merged) = (json!(text.parse::<toml::Table>()?), Merged::default());
     let tables = |list: &str| file[list].as_array().into_iter().flatten();
     let text_of = |value: &Value| value.as_str().unwrap_or_default().to_owned();
@@ -134,12 +150,20 @@ fn merge(text: &mut String, starter: &str) -> Result<Merged> {
         let block = json!(paragraph.parse::<toml::Table>()?);
         let (source, kind) = (&block["sources"][0], &block["events"][0]);
         if source.is_null() {
-            let is_there = tables("events").any(|other| other["name"] == kind["name"]);
-            if is_there {
+            let mut extended = text.clone();
+            append(&mut extended, "events", &paragraph)?;
+            if let Some(own) = tables("events").find(|own| own["name"] == kind["name"]) {
                 merged.old_types.push(text_of(&kind["name"]));
-            } else {
+                merged.old_types.extend(lacking(own, &paragraph).map(|line| format!("  could also have: {line}")));
+            } else if kind["from"].is_null() || is_valid(&extended) {
                 merged.new_types.push(text_of(&kind["name"]));
-                append(text, "events", &paragraph)?;
+                *text = extended;
+            } else {
+                merged.left_out.push(format!(
+                    "{}, since your {} lacks its filters",
+                    text_of(&kind["name"]),
+                    text_of(&kind["from"])
+                ));
             }
         } else if let Some(same) = tables("sources").find(|other| other["kind"] == source["kind"]) {
             (prefix, own_prefix) = (text_of(&source["prefix"]), text_of(&same["prefix"]));
@@ -152,6 +176,15 @@ fn merge(text: &mut String, starter: &str) -> Result<Merged> {
         }
     }
     Ok(merged)
+}
+
+/// The starter's lines with an actor or a filter that the user's type lacks.
+fn lacking<'a>(own: &Value, paragraph: &'a str) -> impl Iterator<Item = &'a str> {
+    paragraph.lines().filter(move |line| {
+        let key = line.split(' ').next().unwrap_or_default();
+        (key == "actor" || key.starts_with("filters."))
+            && key.split('.').fold(own, |table, step| &table[step]).is_null()
+    })
 }
 
 /// Adds a table to the list `key`, and leaves the rest of the text as it is.
@@ -189,6 +222,7 @@ fn describe(config: &Config, starter: &str, merged: &Merged) -> String {
     }
     list("New types", &merged.new_types);
     list("Already there", &merged.old_types);
+    list("Left out", &merged.left_out);
     let steps = starter.lines().map_while(|line| line.strip_prefix("# ")).map(|step| format!("  {step}"));
     format!("\n{}\n{}\n\n{}\n", merged.sources.join(", "), lines.join("\n"), steps.collect::<Vec<_>>().join("\n"))
 }

@@ -79,7 +79,14 @@ pub fn checked(kind: &EventType, submission: Submission) -> Result<Event, Proble
 pub fn checked_or(kind: &EventType, submission: Submission, plain: Option<&str>) -> Result<Event, Problem> {
     let plain = plain.filter(|plain| plain.len() != submission.data.len());
     let fallback = plain.map(|data| Submission { data, id: submission.id.clone(), ..submission });
-    checked(kind, submission).or_else(|problem| fallback.and_then(|plain| checked(kind, plain).ok()).ok_or(problem))
+    // An error below the top is about a value, and stands.
+    let retry = |problem: Problem| {
+        fallback
+            .filter(|_| problem.pointer.as_deref() == Some(""))
+            .and_then(|plain| checked(kind, plain).ok())
+            .ok_or(problem)
+    };
+    checked(kind, submission).or_else(retry)
 }
 
 /// Returns the answer's body.

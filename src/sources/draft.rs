@@ -1,6 +1,6 @@
 //! Drafts an `[[events]]` block from one payload. It holds the names of fields, and none of their values.
 
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::fmt::Write;
 
 use rookery_actors::model::catalog::EventType;
@@ -19,7 +19,7 @@ const SMALL_BYTES: usize = 1024;
 const TEXTS: [&str; 9] = ["title", "subject", "summary", "text", "body", "content", "message", "note", "description"];
 const BRANCHES: [&str; 2] = ["branch", "ref"];
 /// Fields with few values, by which people choose events.
-const CHOICES: [&str; 16] = [
+const CHOICES: [&str; 24] = [
     "status",
     "state",
     "conclusion",
@@ -35,6 +35,14 @@ const CHOICES: [&str; 16] = [
     "customer",
     "to",
     "currency",
+    "recipient",
+    "chat",
+    "guild",
+    "action",
+    "account",
+    "broadcast",
+    "thread",
+    "mailbox",
     "number",
 ];
 /// Objects that stand for whoever has caused the event.
@@ -73,7 +81,8 @@ impl Leaf<'_> {
 
     /// Of use to a program, but not to a reader.
     fn is_noise(&self) -> bool {
-        let is_link = self.value.starts_with("\"http") && !self.is_one_of(&["html_url", "web_url", "permalink"]);
+        let is_link =
+            self.value.starts_with("\"http") && !self.is_one_of(&["html_url", "web_url", "permalink", "response_url"]);
         is_link && self.steps.last().is_some_and(|name| name != "url")
             || self.is_one_of(&["node_id", "token", "secret"])
     }
@@ -106,36 +115,54 @@ fn leaves(payload: &str) -> Vec<Leaf<'_>> {
     leaves
 }
 
-/// The field by which the object or list at `name` is known.
-fn identity<'l, 'a>(leaves: &'l [Leaf<'a>], path: &[String]) -> Option<&'l Leaf<'a>> {
-    let member =
-        |name| leaves.iter().find(|leaf| leaf.steps.split_last().is_some_and(|(last, up)| last == name && up == path));
-    NAMES.into_iter().filter_map(member).find(|leaf| leaf.value != "null")
+/// For each object, the member by which it is known.
+type Identities<'l, 'a> = HashMap<&'l [String], &'l Leaf<'a>>;
+
+fn identities<'l, 'a>(leaves: &'l [Leaf<'a>]) -> Identities<'l, 'a> {
+    let named = |name| {
+        leaves.iter().filter(move |leaf| leaf.value != "null" && leaf.steps.last().is_some_and(|last| last == name))
+    };
+    NAMES.into_iter().rev().flat_map(named).map(|leaf| (&leaf.steps[..leaf.steps.len() - 1], leaf)).collect()
 }
 
-fn actor<'l, 'a>(leaves: &'l [Leaf<'a>]) -> Option<&'l Leaf<'a>> {
+fn actor<'l, 'a>(leaves: &'l [Leaf<'a>], identities: &Identities<'l, 'a>) -> Option<&'l Leaf<'a>> {
     let is_actor = |path: &[String]| path.last().is_some_and(|name| ACTORS.contains(&name.as_str()));
     leaves.iter().filter(|leaf| !leaf.is_list()).find_map(|leaf| match &leaf.steps[..] {
         path if is_actor(path) && leaf.is_text() => Some(leaf),
-        [path @ .., _] if is_actor(path) => identity(leaves, path),
+        [path @ .., _] if is_actor(path) => identities.get(path).copied(),
         _ => None,
     })
 }
 
+fn is_choice(name: Option<&str>) -> bool {
+    name.is_some_and(|name| CHOICES.contains(&name))
+}
+
 /// The likely filters, each with its name and the keys that follow `field`.
-fn filters<'l, 'a>(leaves: &'l [Leaf<'a>], actor: Option<&Leaf>) -> Vec<(String, &'l Leaf<'a>, String)> {
+fn filters<'l, 'a>(
+    leaves: &'l [Leaf<'a>],
+    identities: &Identities,
+    actor: Option<&Leaf>,
+) -> Vec<(String, &'l Leaf<'a>, String)> {
     let mut filters = Vec::<(String, _, _)>::new();
     for leaf in leaves.iter().filter(|leaf| leaf.value != "null" && actor.is_none_or(|actor| actor.steps != leaf.steps))
     {
         let (mut names, path) = (leaf.names().rev(), &leaf.steps[..leaf.steps.len() - 1]);
         let (own, parent) = (names.next().unwrap_or_default(), names.next());
         let is_identity = || {
-            (path.len() == 1 || leaf.is_list()) && identity(leaves, path).is_some_and(|found| std::ptr::eq(found, leaf))
+            (path.len() == 1 || leaf.is_list()) && identities.get(path).is_some_and(|found| found.steps == leaf.steps)
         };
         let (name, op) = match parent {
             _ if leaf.is_text() && leaf.is_one_of(&TEXTS) => (own, ", op = \"contains\""),
             _ if leaf.is_text() && leaf.is_one_of(&BRANCHES) => (own, ", op = \"glob\""),
-            _ if leaf.is_one_of(&CHOICES) || leaf.steps.len() == 1 && own.ends_with("_id") => (own, ""),
+            _ if leaf.is_one_of(&CHOICES) || is_choice(own.strip_suffix("_id")) => (own, ""),
+            Some(parent)
+                if own == "id"
+                    && is_choice(Some(parent))
+                    && identities.get(path).is_some_and(|best| best.steps == leaf.steps) =>
+            {
+                (parent, "")
+            }
             _ if leaf.is_text() && leaf.steps.last().is_some_and(|step| step == "*") => (own, ""),
             Some(parent) if own != "id" && is_identity() => (parent, ""),
             _ => continue,
@@ -157,8 +184,9 @@ fn filters<'l, 'a>(leaves: &'l [Leaf<'a>], actor: Option<&Leaf>) -> Vec<(String,
 /// `None` if no type can have this name.
 pub fn of(name: &str, source: &str, payload: &str) -> Option<Draft> {
     let leaves = leaves(payload);
-    let (actor, scope) = (actor(&leaves), format!("{source}:read"));
-    let filters = filters(&leaves, actor);
+    let identities = identities(&leaves);
+    let (actor, scope) = (actor(&leaves, &identities), format!("{source}:read"));
+    let filters = filters(&leaves, &identities, actor);
     let description = quote(&format!("The source {source} sent {name}."));
     let mut block =
         format!("[[events]]\nname = {}\ndescription = {description}\nscope = {}\n", quote(name), quote(&scope));

@@ -76,6 +76,7 @@ fn twilios_other_requests_are_not_text_messages() {
     for status in ["sent", "delivered", "undelivered", "undelivered"] {
         send(&[("MessageSid", "SM2"), ("MessageStatus", status), ("SmsStatus", status), ("From", "+1"), ("To", "+2")]);
     }
+    send(&[("MessageSid", "SM5"), ("MessageStatus", "failed"), ("From", "whatsapp:+1"), ("To", "whatsapp:+2")]);
     send(&[("CallSid", "CA1"), ("CallStatus", "ringing"), ("From", "+1"), ("To", "+2")]);
     send(&[("Sid", "NO1"), ("Level", "ERROR")]);
     send(&[("MessageSid", "SM3"), ("From", "whatsapp:+1"), ("To", "whatsapp:+2"), ("Body", "hi")]);
@@ -92,7 +93,8 @@ fn twilios_other_requests_are_not_text_messages() {
     assert_eq!(names(&rig), ["sms.undelivered", "whatsapp.received", "sms.received", "sms.received"]);
     assert_eq!([&events[1].1["to"]["phone_number"], &events[1].1["text"]["body"]], ["+2", "hi"]);
     assert_eq!([&events[2].1["text"], &events[2].1["MediaUrl0"], &events[3].1["sms_id"]], ["", "https://m/0", "SM1"]);
-    assert!(rig.get("/api/refusals").to_string().contains("nothing that the source's rules take"));
+    let refusals = rig.get("/api/refusals").to_string();
+    assert!(refusals.contains("nothing that the source's rules take") && refusals.contains("whatsapp.failed"));
 }
 
 #[test]
@@ -395,4 +397,29 @@ fn any_source_can_split_and_map_and_a_map_cannot_multiply_a_body_without_end() {
     send(&"x".repeat(50_000), 100).refused(413, "bytes of payloads");
     assert_eq!(send("t", 2).expect(202), json!({}));
     assert_eq!(stored(&rig), vec![(NOTE.into(), json!({ "verb": "added", "topic": "t", "meta": { "via": "v!" } })); 2]);
+}
+
+#[test]
+fn items_do_not_share_their_requests_id_and_a_sources_own_keys_beat_its_presets() {
+    let source = |name: &str, kind: &str, keys: &str| {
+        format!("[[sources]]\nname = '{name}'\nkind = '{kind}'\nsecret_env = 'ROOKERY_KEY'\n{keys}\n")
+    };
+    let config = [
+        source("lab", "gitlab", "each = '/rows/*'\ntype = 'sms.received'\nid_field = '/id'\nmap.to = '/number'"),
+        source("bot", "telegram", "type_field = '/kind'\nworkspace_field = '/message/chat/id'"),
+        source("meta", "meta", "verify_token_env = 'ROOKERY_KEY'"),
+    ];
+    let rig = Rig::with_config(&format!("{SHIPPED}{NOTE_TYPE}{}", config.concat()), &[("KEY", SECRET)]);
+    let send = |source, body: Value| {
+        let headers = ["x-gitlab-token", "x-telegram-bot-api-secret-token"].map(|name| (name, SECRET.into()));
+        post(&rig, source, &([&headers[..], &[("idempotency-key", "r".into())]].concat(), body.to_string()))
+    };
+    let ids = column(&send("lab", json!({ "rows": [{}, {}, { "id": "own" }] })).expect(200)["events"], "eventId");
+    assert_eq!(ids, ["r-0", "r-1", "own"]);
+    send("lab", json!({ "rows": [{ "number": 5 }] })).refused(422, "/to");
+    send("bot", json!({ "message": { "kind": NOTE, "chat": { "id": 7 } } })).expect(200);
+    assert_eq!(rig.get("/api/events")["data"][0]["workspace"], "7");
+
+    let change = json!({ "field": "x".repeat(200_000), "value": { "messages": vec![json!({}); 50_000] } });
+    post(&rig, "meta", &meta(SECRET, json!([{ "changes": [change] }]))).refused(413, "values");
 }

@@ -50,6 +50,18 @@ fn add_follows_a_source_that_is_there_and_leaves_a_file_that_it_cannot_extend() 
 }
 
 #[test]
+fn a_type_that_is_there_stays_and_one_that_is_only_built_in_gives_way() {
+    let process = Process::new("[[events]]\nname = 'github.issue_comment.created'\nscope = 's'\n", &[]);
+    let (code, said) = process.run(&["add", "github", "slack"]);
+    let told = ["could also have: actor = \"/sender/login\"", "Left out       github.member_comment", "slack.message"];
+    assert!(code == 0 && told.iter().all(|words| said.contains(words)), "{said}");
+
+    std::fs::remove_file(process.path("config.toml")).unwrap();
+    assert!(process.run(&["add", "meta"]).1.contains("New types      whatsapp.received"));
+    assert!(process.run(&["check"]).1.contains("Event types: 6."));
+}
+
+#[test]
 fn an_ignored_event_gives_a_block_that_takes_the_next() {
     let source = "[[sources]]\nname = 'hub'\nkind = 'github'\nsecret_env = 'ROOKERY_KEY'";
     let rig = Rig::with_config(source, &[("KEY", "k")]);
@@ -86,6 +98,9 @@ fn check_names_each_key_of_a_source_that_could_not_work() {
         ("map.a = '{/b'", "line 7: sources.0.map.a: a { is not closed"),
         ("type_feld = '/t'", "line 7: sources.0.type_feld: unknown key"),
         ("rules = [{ when.x = 1 }]", "line 7: sources.0.rules.0.when: \"x\" is not a JSON pointer"),
+        ("data_field = '{/data}'", "line 7: sources.0.data_field: give a JSON pointer"),
+        ("workspace_field = '../w'", "line 7: sources.0.workspace_field: `..` leads out"),
+        ("when.'/a' = []", "line 7: sources.0.when: give \"/a\" a value"),
         ("answer.status = 500", "line 7: sources.0.answer: give a status from 200"),
         ("algorithm = 'ed25519'", "sources.0.key: say how the public key is written"),
         ("verify_token_env = 'T'", "line 7: sources.0.verify_token_env: a handshake"),

@@ -62,13 +62,14 @@ impl Notices {
     ) {
         tracing::debug!(?topic, workspace, who, detail, "notice");
         let (who, detail) = (shorten(who, 200), shorten(detail, 600));
+        let is_alike =
+            |notice: &Notice| notice.detail == detail && notice.who == who && notice.workspace.as_deref() == workspace;
+        let is_first = !self.0[topic as usize].lock().iter().any(is_alike);
+        let draft = is_first.then(draft).flatten();
         let mut notices = self.0[topic as usize].lock();
-        let alike = notices.iter().position(|notice| {
-            notice.detail == detail && notice.who == who && notice.workspace.as_deref() == workspace
-        });
-        let (count, draft) = match alike.and_then(|index| notices.remove(index)) {
+        let (count, draft) = match notices.iter().position(is_alike).and_then(|index| notices.remove(index)) {
             Some(notice) => (notice.count + 1, notice.draft),
-            None => (1, draft()),
+            None => (1, draft),
         };
         notices.truncate(PER_TOPIC - 1);
         notices.push_front(Notice {

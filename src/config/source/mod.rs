@@ -16,12 +16,14 @@ pub fn read_all(tree: &Value, mistakes: &mut Mistakes) -> Vec<Webhook> {
     let (mut sources, mut names) = (Vec::new(), Vec::new());
     for (path, table) in tables(tree, "sources") {
         let at = |key| format!("{path}.{key}");
-        let Some(mut keys) = table["kind"].as_str().and_then(|kind| kinds[kind].as_object()).cloned() else {
+        let Some((preset, table)) =
+            table["kind"].as_str().and_then(|kind| kinds[kind].as_object()).zip(table.as_object())
+        else {
             let known: Vec<_> = kinds.as_object().into_iter().flatten().map(|(kind, _)| kind.as_str()).collect();
             mistakes.add(&at("kind"), format!("give one of {}", known.join(", ")));
             continue;
         };
-        let name = table["name"].as_str().unwrap_or_default();
+        let name = table.get("name").and_then(Value::as_str).unwrap_or_default();
         mistakes.require(
             !name.is_empty() && name.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"-_".contains(&byte)),
             &at("name"),
@@ -29,8 +31,7 @@ pub fn read_all(tree: &Value, mistakes: &mut Mistakes) -> Vec<Webhook> {
         );
         mistakes.require(!names.contains(&name), &at("name"), "an earlier source has this name too");
         names.push(name);
-        webhook::overlay(&mut keys, table);
-        sources.extend(Webhook::read(keys, &path, mistakes));
+        sources.extend(Webhook::read(preset, table, &path, mistakes));
     }
     sources
 }

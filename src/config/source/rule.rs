@@ -70,7 +70,9 @@ impl TryFrom<BTreeMap<String, Value>> for Conditions {
         let text = |value: &Value| value.as_str().map_or_else(|| value.to_string(), String::from);
         let condition = |(place, wanted): (String, Value)| {
             let texts = match &wanted {
-                Value::Object(_) => return Err(format!("give {place:?} a value, a list of values, or \"*\" for any")),
+                value if value.is_object() || value.as_array().is_some_and(Vec::is_empty) => {
+                    return Err(format!("give {place:?} a value, a list of values, or \"*\" for any"));
+                }
                 Value::Array(values) => values.iter().map(text).collect(),
                 any if any == "*" => Vec::new(),
                 value => vec![text(value)],
@@ -152,6 +154,12 @@ impl Rule {
             let is_header = HeaderValue::from_str(&answer.content_type).is_ok();
             mistakes.require(is_header, &at("answer"), "give a content_type such as \"text/xml\"");
         }
+        let is_pointer = |place: &Place| matches!(place, Place::Field(_));
+        mistakes.require(
+            self.data_field.all.iter().all(is_pointer),
+            &at("data_field"),
+            "give a JSON pointer to an object",
+        );
         mistakes.require(!self.only_mapped || !self.map.is_empty(), &at("only_mapped"), "this needs a map");
 
         let of = |places: &Places| places.all.iter().map(Place::height).max().unwrap_or(0);
@@ -165,6 +173,7 @@ impl Rule {
             ("id_field", of(&self.id_field)),
             ("time_field", of(&self.time_field)),
             ("data_field", of(&self.data_field)),
+            ("workspace_field", of(&self.workspace_field)),
             ("map", leaves(&self.map).into_iter().map(of).max().unwrap_or(0)),
         ];
         for (key, height) in heights {

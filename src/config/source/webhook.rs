@@ -143,9 +143,13 @@ pub struct Webhook {
     pub rules: Vec<Rule>,
 }
 
-/// Puts `keys` over `base`. A map gains members, and any other value is replaced.
-pub(super) fn overlay(base: &mut Map<String, Value>, keys: &Value) {
-    for (key, value) in keys.as_object().into_iter().flatten() {
+/// Puts `keys` over `base`. A map gains members, one way to give the type replaces the others, and any other value is replaced.
+fn overlay(base: &mut Map<String, Value>, keys: &Map<String, Value>) {
+    const TYPE_KEYS: [&str; 3] = ["type", "type_header", "type_field"];
+    if TYPE_KEYS.iter().any(|key| keys.contains_key(*key)) {
+        base.retain(|key, _| !TYPE_KEYS.contains(&key.as_str()));
+    }
+    for (key, value) in keys {
         match (base.get_mut(key), value) {
             (Some(Value::Object(map)), Value::Object(more)) if key == "map" => map.extend(more.clone()),
             _ => drop(base.insert(key.clone(), value.clone())),
@@ -154,10 +158,19 @@ pub(super) fn overlay(base: &mut Map<String, Value>, keys: &Value) {
 }
 
 impl Webhook {
-    /// `keys` are those of the preset, with the source's own over them.
-    pub(super) fn read(mut keys: Map<String, Value>, path: &str, mistakes: &mut Mistakes) -> Option<Self> {
+    /// The keys of `table` count before those of its preset, and of the preset's rules.
+    pub(super) fn read(
+        preset: &Map<String, Value>,
+        table: &Map<String, Value>,
+        path: &str,
+        mistakes: &mut Mistakes,
+    ) -> Option<Self> {
         let (own_keys, rule_keys) = (serde_introspect::<Self>(), serde_introspect::<Rule>());
+        let mut keys = preset.clone();
+        overlay(&mut keys, table);
         let tables = keys.remove("rules");
+        let mut overrides = table.clone();
+        overrides.retain(|key, _| rule_keys.contains(&key.as_str()) && !table.contains_key("rules"));
         let (mut own, mut defaults) = (Map::new(), Map::new());
         for (key, value) in keys {
             if own_keys.contains(&key.as_str()) {
@@ -185,7 +198,8 @@ impl Webhook {
             let rule_path = format!("{path}.rules.{index}");
             let at = |key: &str| format!("{}.{key}", if table.contains_key(key) { &rule_path } else { path });
             let mut keys = defaults.clone();
-            overlay(&mut keys, &table.clone().into());
+            overlay(&mut keys, &table);
+            overlay(&mut keys, &overrides);
             let rule = read::<Rule>(keys.into(), &rule_path, mistakes)?;
             rule.check(&at, mistakes);
             source.rules.push(rule);
@@ -227,6 +241,8 @@ impl Webhook {
             &at("body_hash_parameter"),
             "this needs {url} and {form} in `signed`",
         );
+        let is_in_body = self.timestamp_field.all.iter().all(|place| place.height() == 0);
+        mistakes.require(is_in_body, &at("timestamp_field"), "this is read from the whole body, so it has no `..`");
         let has_public_key = matches!(self.algorithm, Algorithm::Ed25519 | Algorithm::EcdsaP256);
         mistakes.require(
             !has_public_key || matches!(self.key, KeyForm::Hex | KeyForm::Base64),

@@ -32,7 +32,7 @@ impl<'t, 'a> Item<'t, 'a> {
     fn field(&self, pointer: &Pointer) -> Option<&'a str> {
         let start = *self.way.iter().nth_back(pointer.up)?;
         let node = pointer.steps.iter().try_fold(start, |node, step| self.tree.child(node, step))?;
-        Some(node.text).filter(|text| *text != "null")
+        Some(node.text).filter(|text| *text != "null" && (pointer.up == 0 || self.tree.may_read_again(text)))
     }
 
     fn part(&self, part: &'t Part) -> Option<Cow<'t, str>> {

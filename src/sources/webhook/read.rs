@@ -11,10 +11,10 @@ use super::Request;
 use super::item::Item;
 use super::signature::{Verifier, epoch_time};
 use super::tree::{self, Tree};
-use crate::config::source::{Answer, Place};
+use crate::config::source::{Answer, Place, Pointer};
 use crate::config::{DEFAULT_WORKSPACE, check_tenant};
 use crate::sources::batch::{Batch, about_event, checked_or};
-use crate::sources::parse::{timestamp, unquote};
+use crate::sources::parse::{id_text, timestamp, unquote};
 use crate::web::problem::Problem;
 
 /// The unknown types of one request that the operator is told of.
@@ -108,6 +108,7 @@ fn take(item: &Item, index: usize, batch: &mut Batch, taken: &mut Taken) -> Resu
 
     let Some(kind) = batch.catalog.get(&name).ok().filter(|kind| kind.definition.from.is_none()) else {
         taken.ignored_count += 1;
+        let name = json::shorten(&name, 300).into_owned();
         if taken.ignored.len() < IGNORED_TYPES && taken.ignored.iter().all(|ignored| ignored.name != name) {
             let sample = item.payload().into_owned();
             let workspace = workspace(item, &sample).ok().map(Into::into);
@@ -115,13 +116,19 @@ fn take(item: &Item, index: usize, batch: &mut Batch, taken: &mut Taken) -> Resu
         }
         return Ok(());
     };
-    let event = event(item, kind).map_err(|problem| about_event(index, problem))?;
+    let event = event(item, index, kind).map_err(|problem| about_event(index, problem))?;
     batch.push(event)
 }
 
-fn event(item: &Item, kind: &EventType) -> Result<Event, Problem> {
+fn event(item: &Item, index: usize, kind: &EventType) -> Result<Event, Problem> {
     let (rule, data) = (item.rule, item.payload());
-    let id = item.text(&rule.id_header).or_else(|| item.text(&rule.id_field)).map(|id| EventId::given(&id));
+    let (in_header, in_item) = (item.text(&rule.id_header), || item.text(&rule.id_field));
+    let id = match in_header {
+        // It names the request, and all of its items share it.
+        Some(shared) if !rule.each.0.is_empty() => in_item().or_else(|| Some(format!("{shared}-{index}").into())),
+        own => own.or_else(in_item),
+    };
+    let id = id.map(|id| EventId::given(&id));
     // A time that cannot be read is no reason to lose the event.
     let timestamp = item
         .texts(&rule.time_field)
@@ -130,19 +137,18 @@ fn event(item: &Item, kind: &EventType) -> Result<Event, Problem> {
     checked_or(kind, submission, (!rule.only_mapped).then(|| item.data()))
 }
 
-/// `workspace_field` is looked for in the request, and then among what the map has put into the payload.
+/// `workspace_field` is looked for in the item, and then in the payload.
 fn workspace<'t>(item: &Item<'t, '_>, payload: &str) -> Result<Cow<'t, str>, Problem> {
     let places = &item.rule.workspace_field;
     if places.is_empty() {
         return Ok(item.rule.workspace.as_deref().unwrap_or(DEFAULT_WORKSPACE).into());
     }
-    let mapped = |place: &Place| {
-        let Place::Field(pointer) = place else { return None };
-        pointer.steps.first().filter(|first| item.rule.map.contains_key(*first))?;
-        let value = pointer.steps.iter().try_fold(payload, |text, step| json::member(text, step))?;
-        Some(unquote(value)?.into_owned().into())
+    let in_payload = |place: &Place| {
+        let Place::Field(Pointer { up: 0, steps }) = place else { return None };
+        let pointer: String = steps.iter().map(|step| json::pointer_step(step)).collect();
+        Some(id_text(json::pointed(payload, &pointer)).ok()??.into_owned().into())
     };
-    let workspace = item.text(places).or_else(|| places.all.iter().find_map(mapped));
+    let workspace = item.text(places).or_else(|| places.all.iter().find_map(in_payload));
     let workspace =
         workspace.ok_or_else(|| Problem::unprocessable(format!("it has no workspace at {}", places.name)))?;
     check_tenant("workspace_field", &workspace).map(|()| workspace).map_err(Problem::unprocessable)

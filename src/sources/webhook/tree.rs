@@ -44,6 +44,12 @@ impl<'a> Tree<'a> {
         self.opened.get() > VALUES
     }
 
+    /// What stands above the items is read once for each of them, so every 100 bytes of it count as a value.
+    pub fn may_read_again(&self, text: &str) -> bool {
+        self.opened.set(self.opened.get() + text.len() / 100);
+        !self.is_too_large()
+    }
+
     fn open(&self, node: &Node<'a>) -> Option<Vec<Node<'a>>> {
         let mut children = Vec::new();
         let mut add = |key, text| {
