@@ -6,7 +6,7 @@ pub mod callback;
 pub mod failure_log;
 pub mod metrics;
 pub mod model;
-mod ownership;
+pub mod ownership;
 pub mod reader;
 mod registry;
 pub mod router;

@@ -19,7 +19,7 @@ pub struct Ownership {
 pub struct Flight<'a>(&'a AtomicUsize);
 
 impl Ownership {
-    pub fn new() -> Self {
+    pub(crate) fn new() -> Self {
         Self {
             origin: Instant::now(),
             until_ms: std::array::from_fn(|_| 0.into()),
@@ -40,7 +40,15 @@ impl Ownership {
     }
 
     pub fn holds(&self, id: SubscriptionId) -> bool {
-        let until_ms = self.until_ms[id.partition()].load(SeqCst);
+        self.holds_partition(id.partition())
+    }
+
+    pub fn held(&self) -> Partitions {
+        (0..Partitions::COUNT).filter(|partition| self.holds_partition(*partition)).collect()
+    }
+
+    fn holds_partition(&self, partition: usize) -> bool {
+        let until_ms = self.until_ms[partition].load(SeqCst);
         until_ms == u64::MAX || millis(self.origin.elapsed()) < until_ms
     }
 

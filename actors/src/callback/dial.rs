@@ -30,7 +30,7 @@ const DIAL_TIMEOUT: Duration = Duration::from_secs(20);
 /// Callers set their own deadline, which also covers the body. awc's must only be longer.
 const NO_TIMEOUT: Duration = Duration::from_secs(24 * 3600);
 
-type Stream = Either<TcpStream, Box<tokio_rustls::client::TlsStream<TcpStream>>>;
+pub type Stream = Either<TcpStream, Box<tokio_rustls::client::TlsStream<TcpStream>>>;
 
 #[derive(Clone)]
 pub struct Dialer {
@@ -96,6 +96,14 @@ impl Dialer {
             .finish();
         let host = url.origin().rsplit('/').next().and_then(|host| header::HeaderValue::from_str(host).ok());
         HttpClient { client, host: host.unwrap_or(header::HeaderValue::from_static("")), dials }
+    }
+
+    /// A connection to `host:port` for a protocol other than HTTP.
+    pub async fn stream(&self, address: &str, is_tls: bool) -> Result<Stream, CallbackError> {
+        let mut tls = rustls::ClientConfig::clone(self.tls.config());
+        tls.alpn_protocols.clear();
+        let scheme = if is_tls { "https" } else { "http" };
+        Self { guard: self.guard.clone(), tls: Arc::new(tls).into() }.dial(&format!("{scheme}://{address}")).await
     }
 
     async fn dial(&self, origin: &str) -> Result<Stream, CallbackError> {

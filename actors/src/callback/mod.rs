@@ -21,7 +21,7 @@ use tokio::time::{Instant, timeout_at};
 
 pub use self::address::{AddressGuard, is_public};
 pub(crate) use self::admission::{Admission, Class, Permit};
-pub use self::dial::{Dialer, HttpClient, tls_config};
+pub use self::dial::{Dialer, HttpClient, Stream, tls_config};
 pub(crate) use self::post::{Head, Post};
 use crate::model::failure::{self, CallbackError, Failure};
 use crate::model::secret::SigningSecret;

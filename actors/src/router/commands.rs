@@ -1,5 +1,6 @@
 //! The plain commands by which a request reaches a subscription's actor, on this router or another.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use actix::Addr;
@@ -15,6 +16,7 @@ use super::notices::{Notice, Notices};
 use super::open_streams::OpenStreams;
 use super::owner::{Held, Owner};
 use super::recorder::Recorder;
+use super::sources::{SourceStatus, SourceStatuses};
 use crate::model::cursor::Position;
 use crate::model::subscription::SubscriptionId;
 use crate::registry::{Actors, Matching, Registry};
@@ -50,6 +52,8 @@ pub enum Command {
     },
     /// To every router: what it has lately refused or ignored.
     Notices,
+    /// To every router: how its sources are doing.
+    Sources,
     /// To every router: the attempts that have gathered go to the history now.
     WriteHistory,
     /// To every router: events may now have a layout that is not in its own catalog.
@@ -91,6 +95,7 @@ pub enum Reply {
     Ids(Vec<SubscriptionId>),
     Ended(Vec<Ended>),
     Notices(Vec<Notice>),
+    Sources(HashMap<String, SourceStatus>),
     Held(Held),
     Listeners(Vec<String>),
     Troubles(Vec<(SubscriptionId, Trouble)>),
@@ -124,6 +129,7 @@ pub struct Commands {
     pub(super) holds: Arc<Holds>,
     pub(super) endings: Arc<Endings>,
     pub(super) notices: Arc<Notices>,
+    pub(super) sources: Arc<SourceStatuses>,
 }
 
 impl Commands {
@@ -175,6 +181,7 @@ impl Commands {
                 Reply::Ids(self.shared.troubles.first(trouble, after, limit))
             }
             Command::Notices => Reply::Notices(self.notices.list()),
+            Command::Sources => Reply::Sources(self.sources.all()),
             Command::Ended { id, ref workspace, limit } => {
                 Reply::Ended(self.endings.list(id, workspace.as_deref(), limit))
             }

@@ -17,6 +17,7 @@ mod owner;
 mod publish;
 mod recorder;
 mod retention;
+mod sources;
 mod streams;
 mod subscriptions;
 
@@ -41,6 +42,7 @@ pub use self::open_streams::StreamInfo;
 pub use self::owner::{Held, Owner};
 pub use self::publish::Acceptance;
 pub use self::recorder::Recorder;
+pub use self::sources::{SourceStatus, SourceStatuses};
 pub use self::streams::{Frame, Stream, StreamSlot, Streams};
 pub use self::subscriptions::{Identity, SubscribeRequest, Subscribed, Subscriptions};
 use crate::callback::{Callbacks, Dialer};
@@ -86,6 +88,8 @@ pub struct Router {
     pub recorder: Arc<Recorder>,
     /// Remembers refusals for operators.
     pub notices: Arc<Notices>,
+    /// Remembers how each source is doing.
+    pub sources: Arc<SourceStatuses>,
     shared: Arc<Shared>,
     catalogs: Arc<Catalogs>,
 }
@@ -124,6 +128,7 @@ impl Router {
         let registry = Registry::start(shared.clone(), arbiters.clone(), actors.clone(), routed);
 
         let notices = Arc::<Notices>::default();
+        let sources = Arc::<SourceStatuses>::default();
         let endings = Arc::<Endings>::default();
         let open_streams = Arc::<OpenStreams>::default();
         let holds = Arc::<Holds>::default();
@@ -149,6 +154,7 @@ impl Router {
             open_streams: open_streams.clone(),
             endings: endings.clone(),
             notices: notices.clone(),
+            sources: sources.clone(),
             holds: holds.clone(),
             actors,
             peers,
@@ -188,7 +194,19 @@ impl Router {
             actix_rt::spawn(supervisor.task("derived types", derive::run(shared, catalogs)));
         });
         arbiters[0].spawn_fn(move || drop(actix_rt::spawn(supervisor.task("maintenance", maintenance.run(overs)))));
-        Ok(Self { subscriptions, logins, streams, listeners, commands, owner, recorder, notices, shared, catalogs })
+        Ok(Self {
+            subscriptions,
+            logins,
+            streams,
+            listeners,
+            commands,
+            owner,
+            recorder,
+            notices,
+            sources,
+            shared,
+            catalogs,
+        })
     }
 
     /// Stores events durably. Routing follows the log, so it does not depend on the caller staying.
@@ -233,6 +251,10 @@ impl Router {
 
     pub fn directory(&self) -> &Directory {
         &self.shared.directory
+    }
+
+    pub fn ownership(&self) -> &Ownership {
+        &self.shared.ownership
     }
 
     pub fn callbacks(&self) -> &Callbacks {
