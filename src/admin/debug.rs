@@ -17,6 +17,7 @@ use serde_json::{Value, json};
 use utoipa::ToSchema;
 
 use super::listeners::{self, ListenerFilter, ListenerView};
+use super::sources::{self, SourceView};
 use super::subscriptions::{self, SubscriptionFilter, SubscriptionView};
 use super::{Operator, Page, Paging};
 use crate::context::App;
@@ -78,6 +79,8 @@ pub struct Actors {
     streams: Vec<Value>,
     /// The first `limit`; `/api/listeners` has the rest.
     listeners: Vec<ListenerView>,
+    /// The first `limit`; `/api/sources` has the rest.
+    sources: Vec<SourceView>,
     data: Vec<ActorView>,
     next_cursor: Option<String>,
 }
@@ -169,11 +172,12 @@ async fn registry(app: &App) -> Result<Value, Problem> {
     }))
 }
 
-/// The registry's state, the open streams, listeners, and a page of actors
+/// The registry's state, the open streams, listeners, sources, and a page of actors
 #[utoipa::path(tag = "debug", params(SubscriptionFilter, Paging), responses((status = 200, body = Actors)))]
 #[get("/debug/actors")]
 pub async fn list_actors(
     app: Data<App>,
+    state: Data<crate::sources::State>,
     operator: Operator,
     filter: Query<SubscriptionFilter>,
     paging: Query<Paging>,
@@ -190,6 +194,7 @@ pub async fn list_actors(
     let listeners = listeners::list(&app, &operator, &ListenerFilter { workspace, login, name }, &first_page).await?;
     Ok(Json(Actors {
         listeners: listeners.data,
+        sources: sources::list(&app, &state, operator.narrow(filter.workspace.as_deref())?, &first_page).await?.data,
         registry,
         streams: streams.collect(),
         data: views(&app, &data, RETRIES_SHOWN.1).await?.into_iter().flatten().collect(),

@@ -11,6 +11,7 @@ pub mod listeners;
 pub mod logins;
 pub mod pauses;
 pub mod recent;
+pub mod sources;
 pub mod subscriptions;
 mod system;
 
@@ -42,7 +43,7 @@ pub struct State {
 
 #[async_trait(?Send)]
 pub trait Reload: Send + Sync {
-    /// Reads the configuration again and puts its catalog in force. Returns whether that has changed.
+    /// Reads the configuration again and puts its catalog and sources in force. Returns whether the catalog has changed.
     async fn reload(&self) -> anyhow::Result<bool>;
 }
 
@@ -86,6 +87,7 @@ handlers![
     pauses::resume_webhook,
     pauses::pause_listener,
     pauses::resume_listener,
+    sources::list_sources,
     events::list_events,
     events::emit_events,
     events::show_event,

@@ -30,7 +30,7 @@ pub async fn show_catalog(app: Data<App>, _operator: Operator) -> Json<Page<Valu
     Json(Page { data: app.router.catalog().types().iter().map(describe).collect(), next_cursor: None })
 }
 
-/// Read the configuration file again and put its event types in force
+/// Read the configuration file again and put its event types and sources in force
 #[utoipa::path(tag = "system", responses((status = 200, description = "`changed` says whether the catalog differs from before, and `held` how many subscriptions of each type it does not allow.", body = Object)))]
 #[post("/api/catalog/reload")]
 pub async fn reload_catalog(app: Data<App>, state: Data<State>, operator: Operator) -> Result<Json<Value>, Problem> {

@@ -8,6 +8,7 @@ mod listeners;
 mod manage;
 mod serve;
 mod setup;
+mod sources;
 mod starters;
 mod verify;
 
@@ -88,6 +89,8 @@ enum Command {
     Check,
     /// List, make and revoke the logins of MCP clients
     Logins(Group<manage::Logins>),
+    /// List the sources of the configuration, or try one out
+    Sources(Group<sources::Sources>),
     /// List, make and delete the keys with which sources send events
     SourceKeys(Group<manage::Keys>),
     /// List, make and delete keys that manage one workspace
@@ -110,7 +113,7 @@ enum Command {
     Mcp(coding::Mcp),
     #[command(hide = true)]
     Hook(coding::Hook),
-    /// Have a running router read its catalog again
+    /// Have a running router read its event types and sources again
     Reload,
     /// Write a consistent copy of a running router's data folder
     Backup {
@@ -159,6 +162,10 @@ async fn run(Cli { command, common, public_url }: Cli) -> Result<()> {
         Command::Add { kinds } => starters::add(&origin, &kinds),
         Command::Check => setup::check(&origin, &common.target()).await,
         Command::Logins(group) => admin()?.logins(group.command).await,
+        Command::Sources(group) => match group.command.unwrap_or(sources::Sources::List(Default::default())) {
+            sources::Sources::List(listing) => admin()?.sources(&listing).await,
+            sources::Sources::Test { name } => sources::test(&origin, &name).await,
+        },
         Command::SourceKeys(group) => admin()?.keys("/api/source-keys", group.command).await,
         Command::OperatorKeys(group) => admin()?.keys("/api/operator-keys", group.command).await,
         Command::Subscriptions(group) => admin()?.subscriptions(group.command).await,

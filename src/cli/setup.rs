@@ -11,7 +11,11 @@ pub async fn check(origin: &Origin, target: &Target) -> Result<()> {
     let config = config::load(origin)?;
     // A file is often checked where its secrets are not, so these do not make it wrong.
     let sources = config.sources.iter().map(|source| crate::sources::Provider::new(source).err());
-    for error in sources.chain(config.endpoints.iter().map(|endpoint| crate::mcp::Site::new(endpoint).err())).flatten()
+    let secrets = config.fetched.iter().map(|source| source.secret().err());
+    for error in sources
+        .chain(secrets)
+        .chain(config.endpoints.iter().map(|endpoint| crate::mcp::Site::new(endpoint).err()))
+        .flatten()
     {
         eprintln!("note: to start, {error:#}");
     }
@@ -19,7 +23,7 @@ pub async fn check(origin: &Origin, target: &Target) -> Result<()> {
     say(format_args!(
         "{name} is valid. Event types: {}. Sources: {}. Endpoints: {}.",
         config.catalog.types().len(),
-        config.sources.len(),
+        config.sources.len() + config.fetched.len(),
         config.endpoints.len()
     ))?;
     match super::held::foresee(target, &config.catalog).await {

@@ -22,9 +22,13 @@ macro_rules! starters {
 
 const STARTERS: &[(&str, &str)] = starters![
     "discord",
+    "feed",
     "github",
+    "github-poll",
     "gitlab",
     "hmac",
+    "http",
+    "imap",
     "jira",
     "linear",
     "meta",
@@ -36,6 +40,8 @@ const STARTERS: &[(&str, &str)] = starters![
     "standard-webhooks",
     "stripe",
     "telegram",
+    "timer",
+    "tool",
     "twilio",
 ];
 
@@ -136,7 +142,7 @@ struct Merged {
 
 fn merge(text: &mut String, starter: &str, is_valid: impl Fn(&str) -> bool) -> Result<Merged> {
     let (file, mut merged) = (json!(text.parse::<toml::Table>()?), Merged::default());
-    let tables = |list: &str| file[list].as_array().into_iter().flatten();
+    let tables = |list: &str| list.split('.').fold(&file, |table, key| &table[key]).as_array().into_iter().flatten();
     let text_of = |value: &Value| value.as_str().unwrap_or_default().to_owned();
     // A source that is there already may put another prefix before its types.
     let (mut prefix, mut own_prefix) = (String::new(), String::new());
@@ -148,8 +154,18 @@ fn merge(text: &mut String, starter: &str, is_valid: impl Fn(&str) -> bool) -> R
             }
         }
         let block = json!(paragraph.parse::<toml::Table>()?);
-        let (source, kind) = (&block["sources"][0], &block["events"][0]);
-        if source.is_null() {
+        let (source, kind, endpoint) = (&block["sources"][0], &block["events"][0], &block["mcp"]["endpoints"][0]);
+        // One provider is one source, and there can be many feeds.
+        let is_same = |other: &&Value| {
+            other["kind"] == source["kind"]
+                && (other["name"] == source["name"] || !config::source::is_fetched(&text_of(&source["kind"])))
+        };
+        if !endpoint.is_null() {
+            let is_default = endpoint["upstream"].is_null();
+            if !tables("mcp.endpoints").any(|own| is_default || own["path"] == endpoint["path"]) {
+                append(text, "mcp.endpoints", &paragraph)?;
+            }
+        } else if source.is_null() {
             let mut extended = text.clone();
             append(&mut extended, "events", &paragraph)?;
             if let Some(own) = tables("events").find(|own| own["name"] == kind["name"]) {
@@ -165,7 +181,7 @@ fn merge(text: &mut String, starter: &str, is_valid: impl Fn(&str) -> bool) -> R
                     text_of(&kind["from"])
                 ));
             }
-        } else if let Some(same) = tables("sources").find(|other| other["kind"] == source["kind"]) {
+        } else if let Some(same) = tables("sources").find(is_same) {
             (prefix, own_prefix) = (text_of(&source["prefix"]), text_of(&same["prefix"]));
             merged.sources.push(text_of(&same["name"]));
         } else if tables("sources").any(|other| other["name"] == source["name"]) {
@@ -192,10 +208,19 @@ fn append(text: &mut String, key: &str, paragraph: &str) -> Result<()> {
     let line_end = if text.contains("\r\n") { "\r\n" } else { "\n" };
     let mut document: DocumentMut = text.parse()?;
     // TOML allows no `[[key]]` after `key = […]`.
-    if let Some(list) = document.get_mut(key).and_then(|list| list.as_array_mut()) {
+    if let Some(list) = key
+        .split('.')
+        .try_fold(document.as_item_mut(), |table, key| table.as_table_like_mut()?.get_mut(key))
+        .and_then(|list| list.as_array_mut())
+    {
         let block: DocumentMut = paragraph.parse()?;
         list.extend(
-            block[key].as_array_of_tables().into_iter().flatten().map(|table| table.clone().into_inline_table()),
+            key.split('.')
+                .fold(block.as_item(), |table, key| &table[key])
+                .as_array_of_tables()
+                .into_iter()
+                .flatten()
+                .map(|table| table.clone().into_inline_table()),
         );
         *text = document.to_string().replace("\r\n", "\n").replace('\n', line_end);
     } else {
@@ -220,6 +245,10 @@ fn describe(config: &Config, starter: &str, merged: &Merged) -> String {
             source.verify_token_env.as_ref().map(|variable| format!("export {variable}=…")).as_slice(),
         );
     }
+    let fetched: Vec<_> = config.fetched.iter().filter(|source| merged.sources.contains(&source.name)).collect();
+    let variable = fetched.iter().find_map(|source| source.secret_env.as_ref());
+    list("Secret", variable.map(|variable| format!("export {variable}=…")).as_slice());
+    list("Try it", &Vec::from_iter(fetched.iter().map(|source| format!("rookery sources test {}", source.name))));
     list("New types", &merged.new_types);
     list("Already there", &merged.old_types);
     list("Left out", &merged.left_out);

@@ -110,8 +110,8 @@ fn parse(name: &str, text: &str, folder: &Path, overrides: &[(String, String, St
     let mut mistakes = Mistakes::default();
     let mut config: Config = read(tree.clone(), "", &mut mistakes).unwrap_or_default();
     config.catalog = catalog(&tree, folder, &mut mistakes);
-    config.sources = super::source::read_all(&tree, &mut mistakes);
     config.endpoints = super::endpoint::read_all(&tree, folder, &mut mistakes);
+    super::source::read_all(&tree, folder, &mut config, &mut mistakes);
     config.gives_retention = !tree["storage"]["retention"].is_null();
     config.auth.check(&mut mistakes);
     let Config { server, storage, callbacks, .. } = &mut config;

@@ -56,6 +56,8 @@ pub struct Config {
     #[serde(skip)]
     pub sources: Vec<source::Webhook>,
     #[serde(skip)]
+    pub fetched: Vec<source::Fetched>,
+    #[serde(skip)]
     pub endpoints: Vec<Endpoint>,
 }
 
@@ -230,8 +232,13 @@ impl Config {
 
 impl Callbacks {
     pub fn dialer(&self) -> anyhow::Result<Dialer> {
+        self.dialer_trusting(None)
+    }
+
+    /// It trusts the certificates in `file` too.
+    pub fn dialer_trusting(&self, file: Option<&std::path::Path>) -> anyhow::Result<Dialer> {
         let guard = AddressGuard { allow_networks: self.allow_networks.clone(), allow_http: self.allow_http };
-        Ok(Dialer::new(guard, crate::tls::client(self.ca_file.as_deref())?))
+        Ok(Dialer::new(guard, crate::tls::client(self.ca_file.as_deref().into_iter().chain(file))?))
     }
 
     pub fn retries(&self) -> RetryPolicy {

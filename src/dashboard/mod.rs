@@ -26,11 +26,12 @@ use crate::web::problem::Problem;
 
 const HOME: &str = "/dashboard";
 const ROWS: usize = 50;
-const SECTIONS: [(&str, &str); 8] = [
+const SECTIONS: [(&str, &str); 9] = [
     ("", "Overview"),
     ("webhooks", "Webhooks"),
     ("listeners", "Listeners"),
     ("events", "Events"),
+    ("sources", "Sources"),
     ("refusals", "Refusals"),
     ("catalog", "Catalog"),
     ("logins", "Logins"),
@@ -107,6 +108,7 @@ async fn serve(app: &App, request: &HttpRequest, payload: Payload) -> Outcome {
     match (is_post, &steps[..]) {
         (false, [] | ["sign-in"]) => overview::overview(visit).await,
         (false, ["refusals"]) => overview::refusals(visit).await,
+        (false, ["sources"]) => overview::sources(visit, crate::web::state(request)).await,
         (false, ["catalog"]) => overview::catalog(visit),
         (false, ["webhooks"]) => webhooks::list(visit).await,
         (false, ["webhooks", "ended"]) => webhooks::ended(visit).await,
@@ -210,7 +212,7 @@ impl Visit<'_> {
 
     fn tone(&self, status: &str) -> &'static str {
         match status {
-            "active" | "listening" | "made" | "delivered" | "accepted" => "good",
+            "active" | "healthy" | "listening" | "made" | "delivered" | "accepted" => "good",
             "failing" | "throttled" | "paused" | "retrying" | "suspended" | "held" | "declined" | "too_large" => "warn",
             "down" | "given_up" | "expired" | "stale" | "damaged" => "bad",
             _ => "soft",

@@ -9,8 +9,9 @@ use rookery_actors::router::{Held, Topic};
 
 use super::charts::Chart;
 use super::{Outcome, Visit, show};
-use crate::admin::recent;
 use crate::admin::recent::RefusalView;
+use crate::admin::sources::{self, SourceView};
+use crate::admin::{Page, recent};
 
 #[derive(Template)]
 #[template(path = "dashboard/overview.html")]
@@ -76,6 +77,17 @@ impl RefusalView {
 
 pub(super) async fn refusals(v: &Visit<'_>) -> Outcome {
     show(&Refusals { v, refusals: recent::refusals(v.app, v.operator.workspace()).await? })
+}
+
+#[derive(Template)]
+#[template(path = "dashboard/sources.html")]
+struct Sources<'a> {
+    v: &'a Visit<'a>,
+    page: Page<SourceView>,
+}
+
+pub(super) async fn sources(v: &Visit<'_>, state: &crate::sources::State) -> Outcome {
+    show(&Sources { v, page: sources::list(v.app, state, v.operator.workspace(), &v.paging()).await? })
 }
 
 #[derive(Template)]

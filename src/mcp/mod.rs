@@ -24,10 +24,11 @@ use self::dispatch::Exchange;
 use self::messages::{Message, Messages};
 use self::rpc::Fault;
 pub use self::upstream::Program;
-use self::upstream::{Transport, Upstream};
+use self::upstream::{ForSources, Transport, Upstream};
 use crate::auth;
 use crate::config::Endpoint;
 use crate::context::App;
+use crate::sources::fetched::Upstreams;
 use crate::web::answers::Room;
 use crate::web::problem::Problem;
 use crate::web::{JSON, bearer, body, stall};
@@ -54,6 +55,13 @@ impl Site {
     pub fn program(&self) -> Option<Arc<Program>> {
         self.upstream.as_ref()?.program().cloned()
     }
+}
+
+/// The upstreams of these sites, as sources call them.
+pub fn upstreams(sites: &[Arc<Site>]) -> Upstreams {
+    let tools =
+        |site: &Arc<Site>| Some((site.endpoint.path.clone(), Arc::new(ForSources(site.upstream.clone()?)) as _));
+    sites.iter().filter_map(tools).collect()
 }
 
 /// A site on one worker thread, which has its own connections to the upstream.

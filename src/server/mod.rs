@@ -59,7 +59,6 @@ pub async fn start(mut config: Config, origin: Origin, admin_key: Option<String>
         .unwrap_or(descriptors.saturating_sub(2 * sockets + SPARE_DESCRIPTORS + REFUSED_CONNECTIONS).max(64));
 
     let mut metrics = Registry::with_prefix("rookery");
-    let sources = Data::new(sources::State::new(&config.sources, &mut metrics)?);
     let own_endpoint = Endpoint { path: own::MCP_PATH.into(), ..Endpoint::default() };
     let sites: Vec<_> = config
         .endpoints
@@ -67,6 +66,8 @@ pub async fn start(mut config: Config, origin: Origin, admin_key: Option<String>
         .chain([&own_endpoint])
         .map(|endpoint| Site::new(endpoint).map(Arc::new))
         .collect::<Result<_>>()?;
+    let upstreams = crate::mcp::upstreams(&sites);
+    let sources = sources::Sources::new(&config, &upstreams)?;
     let supervisor = Supervisor::default();
     let store = Store::open(&config.storage, &supervisor).await?;
     store.register(&mut metrics);
@@ -105,7 +106,8 @@ pub async fn start(mut config: Config, origin: Origin, admin_key: Option<String>
     let local_url = config.server.local_url(listener.local_addr()?);
     let public_url =
         Url::parse(config.server.public_url.as_ref().unwrap_or(&local_url))?.origin().ascii_serialization();
-    let reloader = Box::new(Reloader { origin, router: router.clone() });
+    let sources = Data::new(sources::State::start(sources, &router, &mut metrics)?);
+    let reloader = Box::new(Reloader { origin, router: router.clone(), sources: sources.clone(), upstreams });
     let admin = Data::new(admin::State { store, metrics, reloader });
     let app = Data::new(App {
         origins: origins(&config, &public_url, &local_url, &listener)?,

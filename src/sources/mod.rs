@@ -3,8 +3,10 @@
 mod batch;
 mod cloud_events;
 mod draft;
+pub mod fetched;
 mod ingest;
 mod parse;
+mod status;
 mod webhook;
 
 use std::collections::HashMap;
@@ -16,15 +18,19 @@ use prometheus_client::metrics::counter::Counter;
 use prometheus_client::metrics::family::Family;
 use prometheus_client::registry::Registry;
 use rookery_actors::metrics::Counters;
-use rookery_actors::router::Topic;
+use rookery_actors::router::{Router, Topic};
+use tokio::sync::watch;
 use utoipa::OpenApi;
 
+use self::fetched::{Maker, Source, Upstreams};
 pub use self::ingest::take;
 pub use self::parse::{Access, timestamp};
 pub use self::webhook::Provider;
-use crate::config::source::Webhook;
+use crate::config::Config;
 use crate::context::App;
 use crate::web::problem::Problem;
+
+type BySource = Family<[(&'static str, String); 1], Counter>;
 
 pub fn routes(routes: &mut ServiceConfig) {
     ingest::routes(routes);
@@ -35,29 +41,59 @@ pub fn openapi() -> utoipa::openapi::OpenApi {
     ingest::Api::openapi().merge_from(webhook::Api::openapi())
 }
 
-#[derive(Default)]
+/// The sources of one configuration, with their secrets.
+pub struct Sources {
+    pub providers: HashMap<String, Arc<Provider>>,
+    pub fetched: Vec<Arc<Source>>,
+}
+
+impl Sources {
+    pub fn new(config: &Config, upstreams: &Upstreams) -> Result<Self> {
+        let provider =
+            |source: &_| Provider::new(source).map(|provider| (provider.source.name.clone(), provider.into()));
+        Ok(Self {
+            providers: config.sources.iter().map(provider).collect::<Result<_>>()?,
+            fetched: Maker::new(config, upstreams).all()?,
+        })
+    }
+}
+
 pub struct State {
-    providers: HashMap<String, Arc<Provider>>,
+    pub in_force: watch::Sender<Sources>,
     refused_ingests: Counters,
-    ignored_events: Family<[(&'static str, String); 1], Counter>,
+    ignored_events: BySource,
 }
 
 impl State {
-    pub fn new(sources: &[Webhook], metrics: &mut Registry) -> Result<Self> {
-        let mut state = Self::default();
-        for source in sources {
-            state.providers.insert(source.name.clone(), Provider::new(source)?.into());
-        }
+    /// Starts the fetched sources, on a thread of their own.
+    pub fn start(sources: Sources, router: &Router, metrics: &mut Registry) -> Result<Self> {
+        let state = Self {
+            in_force: watch::Sender::new(sources),
+            refused_ingests: Counters::default(),
+            ignored_events: BySource::default(),
+        };
+        let counts = fetched::Counts::default();
         metrics.register(
             "refused_ingests",
             "Ingest requests that were refused, by reason",
             state.refused_ingests.clone(),
         );
-        metrics.register(
-            "ignored_events",
-            "Well-signed events of a type outside the catalog, by source",
-            state.ignored_events.clone(),
-        );
+        for (name, help, family) in [
+            ("ignored_events", "Well-signed events of a type outside the catalog, by source", &state.ignored_events),
+            ("fetched_events", "Events that a fetched source has made", &counts.events),
+            (
+                "refused_items",
+                "Items that a fetched source has refused, and other warnings of its looks",
+                &counts.refused,
+            ),
+        ] {
+            metrics.register(name, help, family.clone());
+        }
+        metrics.register_collector(Box::new(status::Gauges(router.sources.clone())));
+        let looking = (router.clone(), state.in_force.subscribe());
+        router.supervisor().thread("sources", move || {
+            actix_web::rt::System::new().block_on(fetched::run(looking.0, looking.1, counts));
+        })?;
         Ok(state)
     }
 

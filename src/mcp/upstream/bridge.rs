@@ -7,7 +7,7 @@ use rookery_actors::model::json;
 use serde_json::{Value, json};
 
 use super::http::Outgoing;
-use super::{Caller, Link, Reply, Transport, own_request};
+use super::{Caller, Reply, Transport, own_request};
 use crate::mcp::handshake::server_info;
 use crate::mcp::rpc::{Fault, VERSIONS};
 
@@ -136,23 +136,23 @@ impl Drop for Pending {
     }
 }
 
-impl Link<'_> {
+impl Caller {
     pub(super) async fn session(&self) -> Result<Arc<Session>, Fault> {
         let session = async {
-            match &self.caller.transport {
+            match &self.transport {
                 Transport::Stdio(program) => Ok(program.pipe().await?.session()),
                 Transport::Http(_) => {
-                    self.caller.upstream.sessions.get_or_insert_async(self.login_id(), self.open_session()).await
+                    self.upstream.sessions.get_or_insert_async(&*self.login_id, self.open_session()).await
                 }
             }
         };
-        self.caller.patiently(session).await
+        self.patiently(session).await
     }
 
     async fn open_session(&self) -> Result<Arc<Session>, Fault> {
-        let reply = self.caller.send(Outgoing::message("initialize", initialize_request())).await?;
+        let reply = self.send(Outgoing::message("initialize", initialize_request())).await?;
         let session = Arc::new(Session::new(reply.session.clone(), &reply.result().await?));
-        let channel = Channel(self.caller.clone(), session.clone());
+        let channel = Channel(self.clone(), session.clone());
         channel.send(Outgoing::message("notifications/initialized", INITIALIZED)).await?;
         Ok(session)
     }
@@ -165,15 +165,15 @@ impl Link<'_> {
         loop {
             let shared = self.session().await?;
             // Strangers must not see each other's state, so each of their requests has a session of its own.
-            let ends_session = self.login.is_none() && shared.id.is_some();
-            let session = if ends_session { self.caller.patiently(self.open_session()).await? } else { shared };
-            let channel = Channel(self.caller.clone(), session);
+            let ends_session = self.login_id.is_empty() && shared.id.is_some();
+            let session = if ends_session { self.patiently(self.open_session()).await? } else { shared };
+            let channel = Channel(self.clone(), session);
             let mut pending = Pending { channel: channel.clone(), id: Some(id.clone()), ends_session };
             let reply =
                 channel.send(Outgoing::message(method, message.clone())).await.inspect_err(|_| pending.answered())?;
             // The upstream has forgotten the session, and so has not run the request.
             if std::mem::take(&mut may_renew) && channel.is_forgotten(&reply).await {
-                self.caller.upstream.sessions.remove_if(self.login_id(), |stored| Arc::ptr_eq(stored, &channel.1));
+                self.upstream.sessions.remove_if(&*self.login_id, |stored| Arc::ptr_eq(stored, &channel.1));
                 pending.answered();
             } else {
                 return Ok(reply.bridged(pending));

@@ -28,13 +28,20 @@ pub enum Transport {
 pub struct Caller {
     pub upstream: Arc<Upstream>,
     pub transport: Transport,
+    /// Empty for a stranger.
+    pub login_id: Rc<str>,
     identity: Rc<[(&'static str, String)]>,
 }
 
 impl Caller {
     pub fn new(upstream: &Arc<Upstream>, transport: &Transport, login: Option<&Login>) -> Self {
         let identity = login.map(identity).unwrap_or_default();
-        Self { upstream: upstream.clone(), transport: transport.clone(), identity: identity.into() }
+        Self {
+            upstream: upstream.clone(),
+            transport: transport.clone(),
+            login_id: login.map_or("", |login| &login.id).into(),
+            identity: identity.into(),
+        }
     }
 
     /// `work` is boxed, since these nest, and each level would otherwise double the size of a request's future.

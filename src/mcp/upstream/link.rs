@@ -1,7 +1,7 @@
 //! The way to an upstream for one client's request.
 
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Instant;
 
 use actix_web::http::header::HeaderValue;
 use actix_web::http::{Method, StatusCode};
@@ -16,16 +16,13 @@ use serde_json::{Map, Value, json};
 use super::bridge::{self, Session};
 use super::caller::Caller;
 use super::http::Outgoing;
-use super::{Profile, Reply, SESSION_HEADER, Transport, Upstream, next_cursor, own_request};
+use super::{KNOWN_FOR, Profile, Reply, SESSION_HEADER, Transport, Upstream, next_cursor};
 use crate::config::{ANY_WORKSPACE, Endpoint};
 use crate::context::App;
-use crate::mcp::handshake::server_info;
-use crate::mcp::rpc::{CAPABILITIES_KEY, CLIENT_KEY, Call, Fault, STATELESS, VERSION_KEY, version_header};
+use crate::mcp::rpc::{Call, Fault, version_header};
 use crate::mcp::sse;
 use crate::web;
 
-/// How long what was learnt of the upstream is believed.
-const KNOWN_FOR: Duration = Duration::from_secs(30);
 const TOOL_PAGES: usize = 100;
 
 pub struct Link<'a> {
@@ -33,8 +30,8 @@ pub struct Link<'a> {
     endpoint: &'a Endpoint,
     request: &'a HttpRequest,
     /// `None` on an endpoint that is open to all.
-    pub(super) login: Option<&'a Login>,
-    pub(super) caller: Caller,
+    login: Option<&'a Login>,
+    caller: Caller,
 }
 
 impl<'a> Link<'a> {
@@ -56,8 +53,8 @@ impl<'a> Link<'a> {
         Ok(Self { app, endpoint, request, login, caller })
     }
 
-    pub(super) fn login_id(&self) -> &str {
-        self.login.map_or("", |login| &login.id)
+    fn login_id(&self) -> &str {
+        &self.caller.login_id
     }
 
     fn session_purpose(&self) -> String {
@@ -106,7 +103,7 @@ impl<'a> Link<'a> {
         let agreed = match call.is_stateless {
             _ if self.is_program() => return Ok(None),
             true if !self.profile().await?.is_stateless => return Ok(None),
-            false if !self.is_in_session() => match &*self.session().await? {
+            false if !self.is_in_session() => match &*self.caller.session().await? {
                 Session { id: Some(_), .. } => return Ok(None),
                 Session { version, .. } => Some(version.clone()),
             },
@@ -143,7 +140,7 @@ impl<'a> Link<'a> {
     pub async fn initialize(&self, text: &str) -> Result<(Value, Option<HeaderValue>), Fault> {
         if self.is_program() {
             // Each client may have its own version, since the session is not theirs.
-            let mut description = self.session().await?.description.clone();
+            let mut description = self.caller.session().await?.description.clone();
             description.as_object_mut().map(|members| members.remove("protocolVersion"));
             return Ok((description, crate::secrets::random_token().try_into().ok()));
         }
@@ -163,7 +160,7 @@ impl<'a> Link<'a> {
         if let Some(outgoing) = self.unbridged(call, text).await? {
             return self.caller.send(outgoing).await;
         }
-        let reply = self.send_bridged(self.program_id(&call.id), &call.method, text).await?.answering(&call.id);
+        let reply = self.caller.send_bridged(self.program_id(&call.id), &call.method, text).await?.answering(&call.id);
         Ok(if call.is_stateless { reply.change_result(bridge::completion(&call.method)) } else { reply })
     }
 
@@ -184,35 +181,8 @@ impl<'a> Link<'a> {
         }
     }
 
-    /// A request of Rookery's own on the stateless revision.
-    async fn ask_stateless(&self, method: &str, mut params: Value) -> Result<String, Fault> {
-        params["_meta"] = json!({ VERSION_KEY: STATELESS, CAPABILITIES_KEY: {}, CLIENT_KEY: server_info() });
-        let outgoing = Outgoing::message(method, own_request(method, &params));
-        let outgoing = outgoing.with_header("mcp-protocol-version", STATELESS).with_header("mcp-method", method);
-        self.caller.send(outgoing).await?.result().await
-    }
-
     pub async fn profile(&self) -> Result<Arc<Profile>, Fault> {
-        let known = self.caller.upstream.profiles.get(self.login_id());
-        if let Some((_, profile)) = known.as_ref().filter(|(learnt, _)| learnt.elapsed() < KNOWN_FOR) {
-            return Ok(profile.clone());
-        }
-        // An upstream that is only slow keeps what was known of it.
-        let learnt = self.caller.patiently(self.learn_profile()).await.map(Arc::new);
-        let profile = learnt.or_else(|fault| known.map(|(_, profile)| profile).ok_or(fault))?;
-        self.caller.upstream.profiles.insert(self.login_id().into(), (Instant::now(), profile.clone()));
-        Ok(profile)
-    }
-
-    async fn learn_profile(&self) -> Result<Profile, Fault> {
-        if !self.is_program()
-            && let Ok(result) = self.ask_stateless("server/discover", json!({})).await
-            && let Ok(description) = serde_json::from_str::<Value>(&result)
-            && description["supportedVersions"].as_array().is_some_and(|versions| versions.contains(&STATELESS.into()))
-        {
-            return Ok(Profile { is_stateless: true, description });
-        }
-        Ok(Profile { is_stateless: false, description: self.session().await?.description.clone() })
+        self.caller.profile().await
     }
 
     /// Remembers the names in a complete list of the upstream's tools.
@@ -232,15 +202,7 @@ impl<'a> Link<'a> {
         let walk = async {
             let (mut tools, mut params) = (Vec::new(), json!({}));
             for _ in 0..TOOL_PAGES {
-                let page = match self.profile().await?.is_stateless {
-                    true => self.ask_stateless("tools/list", params).await?,
-                    false => {
-                        self.send_bridged(None, "tools/list", &own_request("tools/list", &params))
-                            .await?
-                            .result()
-                            .await?
-                    }
-                };
+                let page = self.caller.ask("tools/list", params).await?;
                 tools
                     .extend(json::member(&page, "tools").and_then(json::items).into_iter().flatten().map(String::from));
                 let Some(cursor) = next_cursor(&page) else { break };

@@ -4,6 +4,7 @@ mod bridge;
 mod caller;
 mod http;
 mod link;
+mod own;
 mod reply;
 mod stdio;
 
@@ -23,11 +24,14 @@ pub use self::caller::Transport;
 use self::caller::{Caller, log_trouble, unavailable};
 use self::http::{Address, Connections};
 pub use self::link::Link;
+pub use self::own::ForSources;
 pub use self::reply::Reply;
 pub use self::stdio::Program;
 use crate::config::{Endpoint, secret_from};
 
 pub const SESSION_HEADER: HeaderName = HeaderName::from_static("mcp-session-id");
+/// How long what was learnt of the upstream is believed.
+const KNOWN_FOR: Duration = Duration::from_secs(30);
 /// The logins for which something is kept.
 const LOGINS: usize = 10_000;
 

@@ -17,13 +17,13 @@ use self::read::{Reader, Taken};
 pub use self::route::{Api, routes};
 use self::signature::{Key, Token, Verifier};
 use super::batch::Batch;
-use crate::config::secret_from;
 use crate::config::source::Webhook;
+use crate::config::{DEFAULT_WORKSPACE, secret_from};
 use crate::web::body;
 use crate::web::problem::Problem;
 
 pub struct Provider {
-    source: Webhook,
+    pub source: Webhook,
     keys: Vec<Key>,
     verify_token: Option<Token>,
 }
@@ -63,6 +63,12 @@ impl Provider {
             verify_token: source.verify_token_env.as_deref().map(token).transpose()?,
             source: source.clone(),
         })
+    }
+
+    /// `None` where it depends on the request.
+    pub fn workspace(&self) -> Option<&str> {
+        let rule = &self.source.defaults;
+        rule.workspace_field.is_empty().then(|| rule.workspace.as_deref().unwrap_or(DEFAULT_WORKSPACE))
     }
 
     fn verifier(&self) -> Verifier<'_> {

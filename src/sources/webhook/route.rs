@@ -11,7 +11,6 @@ use rookery_actors::router::Topic;
 
 use super::read::{Ignored, Taken};
 use super::{Provider, Request};
-use crate::config::DEFAULT_WORKSPACE;
 use crate::config::source::Covered;
 use crate::context::App;
 use crate::sources::batch::{Batch, store};
@@ -69,12 +68,21 @@ async fn serve(
     request: &HttpRequest,
     payload: Payload,
 ) -> Result<HttpResponse, Problem> {
-    let Some(provider) = state.providers.get(name) else {
+    let Some(provider) = state.in_force.borrow().providers.get(name).cloned() else {
         let problem = Problem::not_found(format!("There is no source {}; add it under [[sources]].", excerpt(name)));
         return Err(state.refused(app, None, "an unknown source", problem));
     };
-    let visit = Visit { app, state, provider };
-    visit.answer(request, payload).await.map_err(|problem| state.refused(app, visit.workspace(), &visit.who(), problem))
+    let visit = Visit { app, state, provider: &provider };
+    let outcome = visit.answer(request, payload).await;
+    // Anybody's browser can send a GET, and that is no failure of the source.
+    if outcome.is_ok() || request.method() == Method::POST {
+        app.router.sources.update(name, |status| {
+            status.last_look = Some(Moment::now());
+            status.failures = if outcome.is_ok() { 0 } else { status.failures.saturating_add(1) };
+            outcome.as_ref().err().into_iter().for_each(|problem| status.note_error(&problem.detail));
+        });
+    }
+    outcome.map_err(|problem| state.refused(app, provider.workspace(), &visit.who(), problem))
 }
 
 struct Visit<'a> {
@@ -86,12 +94,6 @@ struct Visit<'a> {
 impl Visit<'_> {
     fn who(&self) -> String {
         format!("source {}", self.provider.source.name)
-    }
-
-    /// `None` where it depends on the request.
-    fn workspace(&self) -> Option<&str> {
-        let rule = &self.provider.source.defaults;
-        rule.workspace_field.is_empty().then(|| rule.workspace.as_deref().unwrap_or(DEFAULT_WORKSPACE))
     }
 
     async fn answer(&self, http: &HttpRequest, payload: Payload) -> Result<HttpResponse, Problem> {
@@ -120,7 +122,11 @@ impl Visit<'_> {
         let (taken, _guard) = app.open_bodies.parse(body, move |bytes| provider.take(&request, bytes, batch)).await?;
         self.report(&taken);
 
+        let has_events = !taken.events.is_empty();
         let stored = store(app, taken.events).await?;
+        if has_events {
+            app.router.sources.update(&source.name, |status| status.last_event = Some(Moment::now()));
+        }
         Ok(match (taken.answer, taken.ignored.first()) {
             (Some(answer), _) => HttpResponse::build(StatusCode::from_u16(answer.status).unwrap_or_default())
                 .content_type(answer.content_type)
@@ -144,7 +150,7 @@ impl Visit<'_> {
         }
         if taken.is_unread {
             let detail = "A well-signed request held nothing that the source's rules take.";
-            notices.add(Topic::IgnoredType, self.workspace(), &self.who(), detail);
+            notices.add(Topic::IgnoredType, self.provider.workspace(), &self.who(), detail);
         }
         for Ignored { name: kind, workspace, sample } in &taken.ignored {
             let workspace = workspace.as_deref();
