@@ -3,10 +3,10 @@
 use std::collections::HashSet;
 use std::process::Command;
 
-use crate::derived;
 use crate::process::under_load;
 use crate::support::postgres::Server;
 use crate::support::*;
+use crate::{derived, fetched};
 
 /// The rig's router is the first node.
 struct Cluster {
@@ -399,4 +399,36 @@ fn each_event_is_in_one_digest_through_hand_overs() {
         accepted.iter().all(|id| distinct.contains(id)).then_some(all.len())
     });
     assert!(all >= 1600);
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn one_node_looks_at_a_source_and_each_item_is_one_event_through_hand_overs() {
+    let api = fetched::Api::start();
+    let mut cluster = Cluster::with_config(&api.source("every = '100ms'"), 2, &[]);
+    let looks =
+        |url: &String| http::call("GET", url, ADMIN_KEY, &Value::Null).text.contains("source_next_look_seconds{");
+    let mut ids = Vec::new();
+    for signal in [Signal::TERM, Signal::KILL] {
+        let owner = until("one owner", || match cluster.urls("/metrics").iter().map(looks).collect::<Vec<_>>()[..] {
+            [first, second] if first != second => Some(usize::from(second)),
+            _ => None,
+        });
+        for url in cluster.urls("/api/sources") {
+            until("its status", || {
+                (http::call("GET", &url, ADMIN_KEY, &Value::Null).json["data"][0]["health"] == "healthy").then_some(())
+            });
+        }
+        let mut add_item = || {
+            ids.insert(0, ids.len());
+            api.list(&ids);
+        };
+        add_item();
+        cluster.node(owner).stop(signal);
+        add_item();
+        api.wait_for_look();
+        cluster.node(owner).start_again();
+        cluster.wait_for_balance(2);
+    }
+    assert_eq!(fetched::values(&cluster.rig, "id", 4), ["0", "1", "2", "3"]);
 }

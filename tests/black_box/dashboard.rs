@@ -4,8 +4,18 @@ use crate::derived;
 use crate::support::http::{post_form, send};
 use crate::support::*;
 
-const PAGES: [&str; 9] =
-    ["", "/webhooks", "/webhooks/ended", "/listeners", "/events", "/refusals", "/catalog", "/logins", "/source-keys"];
+const PAGES: [&str; 10] = [
+    "",
+    "/webhooks",
+    "/webhooks/ended",
+    "/listeners",
+    "/events",
+    "/sources",
+    "/refusals",
+    "/catalog",
+    "/logins",
+    "/source-keys",
+];
 
 pub fn sign_in(rig: &Rig, key: &str) -> Reply {
     post_form(&rig.url("/dashboard/sign-in"), &[], &[("key", key), ("next", "https://evil.example/dashboard")])

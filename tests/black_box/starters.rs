@@ -26,7 +26,7 @@ fn all_starters_fit_into_one_file_and_none_is_added_twice() {
         assert_eq!(after.contains("\r\n"), after.matches('\n').count() == after.matches("\r\n").count());
         let said = process.run(&add).1;
         assert!(said.contains("is unchanged") && config(&process) == after, "{said}");
-        assert!(process.run(&["check"]).1.contains(&format!("Sources: {}.", kinds.len())));
+        assert!(process.run(&["check"]).1.contains(&format!("Sources: {}.", kinds.len() + 1)));
     }
 }
 

@@ -1,9 +1,10 @@
 import assert from "node:assert/strict";
+import { execFileSync } from "node:child_process";
 import { once } from "node:events";
-import { readFileSync } from "node:fs";
+import { mkdirSync, readFileSync, renameSync, writeFileSync } from "node:fs";
 import { join } from "node:path";
 import { test } from "node:test";
-import { CONFIG, Rig, ROOT, until } from "./support.js";
+import { ADMIN_KEY, BINARY, CONFIG, Rig, ROOT, until } from "./support.js";
 
 const SERVER = join(ROOT, "node_modules/.bin/mcp-server-everything");
 
@@ -75,4 +76,29 @@ test("a stdio server that dies is started again, and stops with the router", asy
   rig.child.kill("SIGTERM");
   assert.deepEqual(await once(rig.child, "exit"), [0, null]);
   await until("its end", () => !isAlive(group()));
+});
+
+test("a stdio server's list tool is a source of events, by structured content or by text", async (t) => {
+  const source = (name, items) =>
+    `[[sources]]\nname = "${name}"\nkind = "tool"\nevent = "note.added"\ntool = "${name}"\n` +
+    `arguments = { folder = "inbox" }\nevery = "100ms"\nitems = "${items}"\nid = "/topic"\n`;
+  const command = [process.execPath, join(ROOT, "tests/interop/files.js")];
+  const config = `${CONFIG}${source("structured", "/files")}${source("text", "")}[[mcp.endpoints]]\ncommand = ${JSON.stringify(command)}\n`;
+  const rig = await Rig.start(t, { config });
+  const get = async (path) => (await rig.call("GET", path, ADMIN_KEY)).data;
+  const all = (health) => until(health, async () => (await get("/api/sources")).every((row) => row.health === health));
+  await all("failing");
+  assert.match((await get("/api/sources"))[0].last_error, /ENOENT/);
+
+  mkdirSync(join(rig.folder, "ready"));
+  writeFileSync(join(rig.folder, "ready/old"), "");
+  renameSync(join(rig.folder, "ready"), join(rig.folder, "inbox"));
+  await all("healthy");
+  writeFileSync(join(rig.folder, "inbox/new"), "");
+  await until("two events", async () => (await get("/api/events")).length >= 2);
+  const payloads = await Promise.all((await get("/api/events")).map((row) => get(`/api/events/${row.eventId}`)));
+  assert.deepEqual(payloads, [{ topic: "new" }, { topic: "new" }]);
+
+  const tried = execFileSync(BINARY, ["sources", "test", "text"], { cwd: rig.folder, encoding: "utf8", stdio: "pipe" });
+  assert.equal(tried.trim().split("\n").length, 2);
 });

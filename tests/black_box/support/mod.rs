@@ -1,6 +1,7 @@
 //! A router, a callback server and a source, ready for a test.
 
 pub mod agent;
+pub mod dovecot;
 pub mod hook;
 pub mod http;
 pub mod listening;
