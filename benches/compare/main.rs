@@ -1,10 +1,14 @@
 //! `cargo bench [-- GROUP…]` runs Rookery beside the official SDK's server and prints ratios.
-//! It needs Linux with two cores, Node 22, `npm ci` and PostgreSQL. `docs/performance.md` has the method.
+//! It needs Linux with two cores, Node 22, `npm ci`, PostgreSQL and Dovecot. `docs/performance.md` has the method.
 
 mod cluster;
 mod costly;
+#[allow(dead_code, reason = "the tests use the rest")]
+#[path = "../../tests/black_box/support/dovecot.rs"]
+mod dovecot;
 mod edges;
 mod faults;
+mod fetched;
 mod listeners;
 mod load;
 #[allow(dead_code, reason = "the tests use the rest")]
@@ -54,6 +58,7 @@ const GROUPS: &[Group] = groups![
     listeners::agents,
     wakes::wakes,
     providers::provider,
+    fetched::fetched,
     edges::upstream,
     edges::stdio,
     cluster::postgres,

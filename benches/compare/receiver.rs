@@ -43,11 +43,17 @@ pub struct Receiver {
     task: JoinHandle<()>,
 }
 
+/// On loopback, with room for thousands that connect at once.
+pub fn listen() -> tokio::net::TcpListener {
+    let socket = TcpSocket::new_v4().unwrap();
+    socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
+    socket.listen(8192).unwrap()
+}
+
 impl Receiver {
     pub fn start() -> Self {
-        let (socket, certificate, tally) = (TcpSocket::new_v4().unwrap(), certificate(), Rc::<Tally>::default());
-        socket.bind("127.0.0.1:0".parse().unwrap()).unwrap();
-        let (listener, acceptor) = (socket.listen(8192).unwrap(), tokio_rustls::TlsAcceptor::from(certificate.server));
+        let (certificate, tally) = (certificate(), Rc::<Tally>::default());
+        let (listener, acceptor) = (listen(), tokio_rustls::TlsAcceptor::from(certificate.server));
         let (origin, shared) = (format!("https://{}", listener.local_addr().unwrap()), tally.clone());
         let task = spawn_local(async move {
             while let Ok((socket, _)) = listener.accept().await {
@@ -88,6 +94,9 @@ async fn serve(acceptor: tokio_rustls::TlsAcceptor, socket: TcpStream, tally: Rc
             continue;
         } else if tally.is_down.get() || head.starts_with(b"POST /fail") {
             &b"HTTP/1.1 500 Down\r\ncontent-length: 0\r\n\r\n"[..]
+        } else if head.starts_with(b"POST /mail") {
+            tally.count(0, &[br#""seq":"#, &body[find(body, b"seq=").unwrap() + 4..]].concat());
+            OK
         } else if head.starts_with(b"POST /digest") {
             memchr::memmem::find_iter(body, br#""seq":"#).for_each(|at| tally.count(0, &body[at..]));
             OK
