@@ -28,6 +28,11 @@ groups:
         expr: rookery_backlog_age_seconds > 3600
         annotations:
           summary: A callback has been failing for an hour.
+      - alert: RookerySourceIsFailing
+        expr: rookery_source_failures > 0 and rookery_source_next_look_seconds
+        for: 30m
+        annotations:
+          summary: Looking at a source has failed for half an hour. `rookery sources` shows why.
       - alert: RookeryIsSlow
         expr: histogram_quantile(0.9, sum by (le) (rate(rookery_delivery_latency_seconds_bucket[10m]))) > 10
         for: 15m
