@@ -66,6 +66,7 @@ pub async fn test(origin: &Origin, name: &str) -> Result<()> {
         say(json_line(&(line + "}")))?;
     }
     warnings.iter().for_each(|warning| warn(warning));
+    anyhow::ensure!(warnings.is_empty() || !events.is_empty(), "nothing that was found would become an event");
     warn(&format!(
         "Found: {}. Nothing was stored. A router makes events only of what comes after its first look.",
         events.len()

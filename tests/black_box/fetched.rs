@@ -83,7 +83,12 @@ fn the_first_look_is_silent_and_no_error_or_empty_answer_makes_an_item_new_again
     api.wait_for_look();
     api.list(&[4, 3, 2, 1]);
     assert_eq!(values(&rig, "id", 2), ["3", "4"]);
-    for (status, body, complaint) in [(500, "", "status 500"), (200, "<html>", "not JSON"), (200, "{}", "nothing at")] {
+    for (status, body, complaint) in [
+        (500, "", "status 500"),
+        (200, "<html>", "not JSON"),
+        (200, "{}", "nothing at"),
+        (200, r#"{"rows": null, "errors": [1]}"#, "but the error"),
+    ] {
         api.serve("/list", status, "", body);
         assert_eq!(source_when(&rig, "api", "last_error", complaint)["health"], "failing");
         api.list(&[]);
@@ -94,6 +99,19 @@ fn the_first_look_is_silent_and_no_error_or_empty_answer_makes_an_item_new_again
     rig.start_again();
     api.wait_for_look();
     assert_eq!(values(&rig, "id", 4), ["3", "4", "5", "6"]);
+}
+
+#[test]
+fn a_list_that_is_missing_can_be_empty_and_a_repeated_id_does_not_flicker() {
+    let api = Api::start();
+    api.serve("/list", 200, "", "{}");
+    let rig = api.rig("items_optional = true\nversion = '/v'", &[]);
+    api.serve("/list", 200, "", json!({ "rows": [{ "id": 1, "v": 2 }, { "id": 2, "v": 7 }, { "id": 1, "v": 1 }] }));
+    api.wait_for_look();
+    api.serve("/list", 204, "", "");
+    api.wait_for_look();
+    assert_eq!(values(&rig, "v", 2), ["7", "2"]);
+    assert!(source_when(&rig, "api", "health", "healthy")["last_error"].is_null());
 }
 
 #[test]
@@ -152,7 +170,8 @@ fn pages_are_read_to_a_known_item_and_the_secret_stays_with_its_origin() {
 
     api.serve("/2", 503, "", "");
     other.serve("/3", 200, &format!("link: <{}>; rel=next\r\n", api.0.url("/never")), rows(&[4, 3, 1]));
-    api.serve("/list", 200, "link: </2>; rel=next\r\n", rows(&[7, 6]));
+    // The first is pinned there.
+    api.serve("/list", 200, "link: </2>; rel=next\r\n", rows(&[2, 7, 6]));
     source_when(&rig, "api", "last_error", "status 503");
     api.serve("/2", 200, "link: </moved>; rel=next\r\n", rows(&[6, 5]));
     api.serve("/moved", 302, &format!("location: {}\r\n", other.0.url("/3")), "");

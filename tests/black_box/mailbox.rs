@@ -1,5 +1,10 @@
 //! The source `imap`, against a real Dovecot.
 
+use std::os::unix::fs::PermissionsExt;
+
+use base64::Engine;
+use base64::prelude::BASE64_STANDARD;
+
 use crate::fetched::{looked, source_when, values};
 use crate::support::dovecot::{Dovecot, PASSWORD};
 use crate::support::*;
@@ -61,6 +66,18 @@ fn a_new_mail_wakes_an_agent_once_and_no_flag_changes() {
 
 #[test]
 #[ignore = "needs Dovecot"]
+fn a_mail_that_comes_while_a_backlog_is_read_needs_no_other_to_be_noticed() {
+    let (server, mut rig) = start(&[]);
+    rig.process.stop(Signal::TERM);
+    (0..900).for_each(|number| server.deliver(mail(&number.to_string())));
+    rig.start_again();
+    values(&rig, "subject", 1);
+    server.deliver(mail("late"));
+    assert_eq!(values(&rig, "subject", 901)[900], "late");
+}
+
+#[test]
+#[ignore = "needs Dovecot"]
 fn neither_a_dropped_connection_nor_new_uids_lose_a_mail_or_repeat_one() {
     let (mut server, rig) = start(&["old1", "old2"]);
     server.deliver(mail("a"));
@@ -115,11 +132,25 @@ fn a_huge_or_malformed_mail_is_not_loaded_whole_and_holds_up_no_other() {
         server.deliver(&huge);
         server.deliver(format!("Subject: deep\n{nested}\n{}", "x\n".repeat(600_000)));
         server.deliver(b"Subject: \xff\x00 =?bad?Q?=\nFrom: <\nContent-Type: multipart/mixed\n\n\xfe");
+        let enclosed = BASE64_STANDARD.encode("Content-Type: message/rfc822\n\n".repeat(5000));
+        server.deliver(format!("Content-Type: message/rfc822\nContent-Transfer-Encoding: base64\n\n{enclosed}\n"));
         server.deliver(mail("last"));
-        assert_eq!(values(&rig, "subject", 4)[3], "last");
+        assert_eq!(values(&rig, "subject", 5)[4], "last");
     });
     assert!(growth < huge.len() / 2, "{growth}");
     assert_eq!([&values(&rig, "extracted_text", 4)[0], &values(&rig, "attachment_count", 4)[0]], ["Café", "2"]);
+}
+
+#[test]
+#[ignore = "needs Dovecot"]
+fn a_mail_that_the_server_cannot_read_is_passed_over_with_a_warning() {
+    let (server, mut rig) = start(&[]);
+    rig.process.stop(Signal::TERM);
+    ["before", "unreadable", "after"].into_iter().for_each(|subject| server.deliver(mail(subject)));
+    std::fs::set_permissions(server.path("mail/new/1000000001.test"), PermissionsExt::from_mode(0o0)).unwrap();
+    rig.start_again();
+    assert_eq!(values(&rig, "subject", 2), ["before", "after"]);
+    assert!(rig.get("/api/refusals").to_string().contains("UID 2 was passed over"));
 }
 
 #[test]

@@ -22,11 +22,15 @@ pub const KINDS: [(&str, &[&str], &[&str]); 5] = [
     (
         "http",
         &["event", "url", "items", "id"],
-        &["every", "version", "headers", "secret_env", "pages", "ca_file", "timeout"],
+        &["every", "version", "items_optional", "headers", "secret_env", "pages", "ca_file", "timeout"],
     ),
     ("imap", &["url", "mailbox_id"], &["event", "secret_env", "token_command", "every", "ca_file", "timeout"]),
     ("timer", &["event"], &["data", "every", "cron", "timezone"]),
-    ("tool", &["event", "tool", "items", "id"], &["every", "arguments", "version", "endpoint", "timeout"]),
+    (
+        "tool",
+        &["event", "tool", "items", "id"],
+        &["every", "arguments", "version", "items_optional", "endpoint", "timeout"],
+    ),
 ];
 const COMMON_KEYS: [&str; 3] = ["name", "kind", "workspace"];
 const MAIL_EVENT: &str = "email_mailbox.message_received";
@@ -53,6 +57,7 @@ struct Keys {
     ca_file: Option<PathBuf>,
     pages: Option<std::num::NonZeroUsize>,
     items: String,
+    items_optional: bool,
     id: String,
     version: Option<String>,
     tool: String,
@@ -96,6 +101,8 @@ pub struct Address {
 #[derive(Clone, Debug)]
 pub struct List {
     pub items: String,
+    /// An answer without the list is an empty one.
+    pub is_optional: bool,
     pub id: String,
     pub version: Option<String>,
 }
@@ -127,7 +134,7 @@ impl Fetched {
     pub fn identity(&self) -> Value {
         let keys: &[_] = match self.kind {
             Kind::Timer { .. } => &["every", "cron", "timezone"],
-            _ => &["kind", "url", "endpoint", "tool", "arguments", "items", "id", "version"],
+            _ => &["kind", "url", "headers", "endpoint", "tool", "arguments", "items", "id", "version"],
         };
         keys.iter().map(|key| self.table[key].clone()).collect()
     }
@@ -230,12 +237,17 @@ impl Reader<'_> {
         }
         let wants_secret = headers.iter().any(|(_, value)| value.contains("{secret}"));
         self.require(!wants_secret || self.keys.secret_env.is_some(), "headers", "{secret} needs secret_env");
+        self.require(!self.keys.url.contains("{secret}"), "url", "{secret} can stand only in `headers`");
         Some(Address { url: self.take("url", CallbackUrl::parse(&self.keys.url, true))?, headers })
     }
 
     fn list(&mut self) -> List {
-        let list =
-            List { items: self.keys.items.clone(), id: self.keys.id.clone(), version: self.keys.version.clone() };
+        let list = List {
+            items: self.keys.items.clone(),
+            is_optional: self.keys.items_optional,
+            id: self.keys.id.clone(),
+            version: self.keys.version.clone(),
+        };
         for (key, pointer) in [("items", Some(&list.items)), ("id", Some(&list.id)), ("version", list.version.as_ref())]
         {
             let is_pointer =

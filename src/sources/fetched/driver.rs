@@ -125,7 +125,7 @@ impl Driver {
     }
 
     async fn look<'a>(&'a self, progress: &mut Progress<'a>) -> Result<()> {
-        let identity = hash(&self.source.config.identity().to_string());
+        let identity = self.source.identity;
         let mut memory = match progress.memory.take() {
             Some(memory) => memory,
             None => self.recall(identity).await?,

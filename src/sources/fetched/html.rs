@@ -50,6 +50,18 @@ impl Writer {
     }
 }
 
+/// Resolves entities, and leaves all else as it is.
+pub fn unescape(text: &str) -> String {
+    if !text.contains('&') {
+        return text.into();
+    }
+    // As in an attribute, where the `&copy=` of a query is no entity.
+    match Tokenizer::new(&format!("<a a=\"{}\">", text.replace('"', "&quot;"))).next() {
+        Some(Ok(Token::StartTag(tag))) => tag.attributes.values().map(|value| String::from_utf8_lossy(value)).collect(),
+        _ => text.into(),
+    }
+}
+
 /// `with_links` puts a link's address after its text.
 pub fn to_text(html: &str, with_links: bool) -> String {
     let mut emitter = DefaultEmitter::default();

@@ -1,12 +1,13 @@
 //! A list in a JSON answer, and the kind `http`, which reads one page after another.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use async_trait::async_trait;
 use rookery_actors::model::json::{self, excerpt};
 
-use super::memory::{MOST_ITEMS, Memory};
+use super::memory::{MOST_ITEMS, Memory, hash};
 use super::web::Site;
 use super::{ANSWER_BYTES, Fetcher, Found, Item};
 use crate::config::source::List;
@@ -27,8 +28,9 @@ fn text_at(item: &str, pointer: &str) -> Option<String> {
 /// Adds the items of one answer to `found`, in the answer's order.
 pub fn read(list: &List, answer: &str, found: &mut Found) -> Result<()> {
     let answer = serde_json::from_str::<&serde_json::value::RawValue>(answer).context("the answer is not JSON")?.get();
-    let value = json::pointed(answer, &list.items)
-        .with_context(|| format!("the answer has nothing at {:?}; see `items`", list.items))?;
+    let value = json::pointed(answer, &list.items).or(list.is_optional.then_some("null"));
+    let value = value
+        .with_context(|| format!("the answer has nothing at {:?}; see `items` and `items_optional`", list.items))?;
     let (before, mut total) = (found.items.len(), 0);
     let mut take = |item: &str| {
         total += 1;
@@ -43,7 +45,12 @@ pub fn read(list: &List, answer: &str, found: &mut Found) -> Result<()> {
         b'[' => drop(json::each_item(value, take)),
         b'{' => take(value),
         // Some languages write an empty list so.
-        b'n' => {}
+        b'n' => {
+            let error = ["error", "errors"].into_iter().find_map(|key| json::member(answer, key));
+            if let Some(error) = error.filter(|error| !["null", "[]", "false", "\"\""].contains(error)) {
+                bail!("the answer has no list, but the error {}", excerpt(error));
+            }
+        }
         _ => bail!("the answer has {} at {:?}, and no list; see `items`", excerpt(value), list.items),
     }
     ensure!(found.items.len() <= MOST_ITEMS, "there are more than {MOST_ITEMS} items; ask for fewer");
@@ -57,7 +64,10 @@ pub fn read(list: &List, answer: &str, found: &mut Found) -> Result<()> {
 }
 
 /// Most lists begin with their newest item. One that has known items only before its new ones does not.
-pub fn oldest_first(items: &mut [Item], memory: &Memory) {
+/// Of an item that is there twice, the first in the answer counts.
+pub fn oldest_first(items: &mut Vec<Item>, memory: &Memory) {
+    let mut met = HashSet::new();
+    items.retain(|item| met.insert(hash(&item.id)));
     let knows = |item: Option<&Item>| item.is_some_and(|item| memory.knows(item));
     if !knows(items.first()) || knows(items.last()) {
         items.reverse();
@@ -80,9 +90,12 @@ impl Fetcher for Pages<'_> {
         let (first_headers, mut bytes) = (page.headers.clone(), 0);
         for number in 1.. {
             let before = found.items.len();
-            read(self.list, &encoding_rs::UTF_8.decode(&page.body).0, &mut found)?;
+            if !page.has_no_content {
+                read(self.list, &encoding_rs::UTF_8.decode(&page.body).0, &mut found)?;
+            }
             let on_page = &found.items[before..];
-            if on_page.iter().any(|item| memory.knows(item)) || page.next().is_none() {
+            // A known item above new ones may be pinned there.
+            if on_page.last().is_none_or(|item| memory.knows(item)) || page.next().is_none() {
                 break;
             }
             bytes += page.body.len();
@@ -92,7 +105,15 @@ impl Fetcher for Pages<'_> {
                 found.warnings.extend(memory.has_looked().then_some(warning));
                 break;
             }
-            page = visit.after(&page).await?;
+            page = match visit.after(&page).await.with_context(|| format!("page {}", number + 1)) {
+                Ok(next) => next,
+                // A list that is longer than its server's quota would otherwise never have its first look.
+                Err(error) if !memory.has_looked() => {
+                    found.warnings.push(format!("The first look has ended early, at {error:#}."));
+                    break;
+                }
+                Err(error) => return Err(error),
+            };
         }
         drop(visit);
         self.site.has_read(&first_headers);

@@ -74,10 +74,12 @@ impl Memory {
         Self { name: name.into(), ..Self::default() }
     }
 
-    /// Makes the next look a first one, unless the last was made under these keys.
+    /// Forgets all, unless the last look was made under these keys.
     pub fn expect(&mut self, identity: u64) {
         if self.identity != Some(identity) {
-            (self.identity, self.place) = (None, Value::Null);
+            self.identity = None;
+            self.place = Value::Null;
+            self.seen = Seen::default();
         }
     }
 
@@ -85,9 +87,9 @@ impl Memory {
         self.identity.is_some()
     }
 
-    /// Whether this version of the item has been seen. Before the first look nothing has.
+    /// Whether this version of the item has been seen.
     pub fn knows(&self, item: &Item) -> bool {
-        self.has_looked() && self.seen.0.get(&hash(&item.id)).is_some_and(|seen| seen.version == hash(&item.version))
+        self.seen.0.get(&hash(&item.id)).is_some_and(|seen| seen.version == hash(&item.version))
     }
 
     /// Takes in one look, and returns whether that has to be stored. `accept` gets each item that is news, with how often it
@@ -170,7 +172,7 @@ mod tests {
         let mut count =
             |identity, ids: &[u8]| news(&mut memory, identity, &items(ids.iter().map(|id| (*id, 0))), 3).len();
         assert_eq!([count(1, &[1, 2]), count(1, &[1, 3]), count(1, &[]), count(1, &[1, 4, 4])], [0, 1, 0, 1]);
-        assert_eq!([count(1, &[1, 3, 4]), count(1, &[2]), count(2, &[7, 8]), count(2, &[7, 9])], [0, 1, 0, 1]);
+        assert_eq!([count(1, &[1, 3, 4]), count(1, &[2]), count(2, &[7, 8]), count(2, &[7, 1])], [0, 1, 0, 1]);
     }
 
     proptest! {

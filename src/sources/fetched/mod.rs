@@ -24,7 +24,7 @@ use rookery_actors::model::catalog::EventType;
 use rookery_actors::model::event::{Event, EventId, Submission};
 use rookery_actors::model::subscription::SubscriptionId;
 use rookery_actors::model::time::Moment;
-use serde_json::Value;
+use serde_json::{Value, json};
 
 pub use self::driver::{Counts, run};
 use self::memory::Memory;
@@ -103,6 +103,8 @@ async fn sleep(pause: Duration) {
 /// A source with all that it needs from outside the configuration.
 pub struct Source {
     pub config: Fetched,
+    /// A hash of the keys that decide what its items are.
+    identity: u64,
     secret: Option<String>,
     dialer: Dialer,
     tools: Option<Arc<dyn Tools>>,
@@ -139,7 +141,13 @@ impl<'a> Maker<'a> {
             ),
             _ => None,
         };
-        Ok(Source { config: config.clone(), secret: config.secret()?, dialer, tools: tools.cloned() })
+        Ok(Source {
+            config: config.clone(),
+            identity: memory::hash(&config.identity().to_string()),
+            secret: config.secret()?,
+            dialer,
+            tools: tools.cloned(),
+        })
     }
 }
 
@@ -168,7 +176,7 @@ impl Source {
     /// `changes` tells apart the events of an item that returns to an earlier version. The error is a clause.
     fn event(&self, kind: &EventType, item: &Item, changes: u32) -> Result<Event, String> {
         let Fetched { name, workspace, .. } = &self.config;
-        let hash = EventId::hashed(&format!("{changes} {} {}{}", item.id.len(), item.id, item.version));
+        let hash = EventId::hashed(&json!([self.identity, changes, item.id, item.version]).to_string());
         let id = EventId::given(&format!("{name}_{}", &hash.as_str()[4..]));
         let data = item.payload.as_deref().unwrap_or("{}");
         Event::new(kind, Submission { workspace, id: Some(id), timestamp: item.timestamp, data }).map_err(|cause| {

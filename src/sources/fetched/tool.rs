@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 use std::time::Duration;
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use async_trait::async_trait;
 use rookery_actors::callback::Dialer;
 use rookery_actors::model::json::{self, excerpt};
@@ -50,25 +50,32 @@ impl Tool<'_> {
         Ok(result)
     }
 
-    /// Reads the first of these that has the list: `structuredContent`, a text block for each item, or one text block.
+    /// Reads the first of these that has the list: `structuredContent`, a text block for each item, or the JSON in one text block.
     fn read(&self, result: &str) -> Result<Found> {
         let blocks = json::member(result, "content").and_then(json::items).unwrap_or_default();
-        let texts: Vec<_> = blocks.into_iter().filter_map(|block| unquote(json::member(block, "text")?)).collect();
+        let text = |block| unquote(json::member(block, "text").or_else(|| json::pointed(block, "/resource/text"))?);
+        let texts: Vec<_> = blocks.iter().copied().filter_map(text).collect();
         if json::member(result, "isError") == Some("true") {
             bail!("it reports an error: {}", excerpt(&texts.join(" ")));
         }
-        let joined = (texts.len() > 1 && self.list.items.is_empty()).then(|| format!("[{}]", texts.join(",")));
+        let is_whole = self.list.items.is_empty();
         let structured = json::member(result, "structuredContent").filter(|value| *value != "null");
+        // It has to be an object, so Python's SDK wraps a list.
+        let unwrapped = structured.and_then(|value| json::member(value, "result")).filter(|_| is_whole);
+        let joined = (is_whole && texts.len() > 1).then(|| format!("[{}]", texts.join(",")));
+        let within_prose = texts.iter().filter_map(|text| text.get(text.find(['[', '{'])?..=text.rfind([']', '}'])?));
         let mut first_error = None;
-        for answer in structured.into_iter().chain(joined.as_deref()).chain(texts.iter().map(|text| &**text)) {
+        for answer in [structured, unwrapped, joined.as_deref()].into_iter().flatten().chain(within_prose) {
             let mut found = Found::default();
             match list::read(self.list, answer, &mut found) {
                 Ok(()) => return Ok(found),
                 Err(error) => drop(first_error.get_or_insert(error)),
             }
         }
-        // A text block for each item of an empty list is no block at all.
-        first_error.map_or(Ok(Found::default()), Err)
+        // A block for each item of an empty list is no block at all.
+        let is_empty = blocks.is_empty() || self.list.is_optional;
+        let no_json = || anyhow!("its result has no JSON, but {}; see `items_optional`", excerpt(&texts.join(" ")));
+        first_error.or_else(|| (!is_empty).then(no_json)).map_or(Ok(Found::default()), Err)
     }
 }
 

@@ -29,6 +29,7 @@ pub struct Page {
     pub url: CallbackUrl,
     pub headers: HeaderMap,
     pub body: Vec<u8>,
+    pub has_no_content: bool,
 }
 
 impl Page {
@@ -111,7 +112,10 @@ impl Visit<'_> {
             let (status, headers) = (response.status(), response.headers().clone());
             let text = |name| headers.get(name).and_then(|value| str::from_utf8(value.as_bytes()).ok());
             match (status.as_u16(), text(header::LOCATION)) {
-                (200..=299, _) => return Ok(Some(Page { body: read(response).await?, url, headers })),
+                (200..=299, _) => {
+                    let has_no_content = status == StatusCode::NO_CONTENT;
+                    return Ok(Some(Page { body: read(response).await?, has_no_content, url, headers }));
+                }
                 (304, _) if !conditions.is_empty() => return Ok(None),
                 (301..=303 | 307 | 308, Some(location)) => url = resolve(&url, location)?,
                 _ => return Err(refusal(status, text(header::RETRY_AFTER))),

@@ -146,7 +146,7 @@ impl Connection {
 
     /// `answer` is for the server's first challenge. A later one carries an error, and gets an empty answer.
     async fn exchange(&mut self, command: &str, mut answer: &str) -> Result<Vec<Frame>> {
-        let timeout = self.timeout;
+        let (timeout, is_login) = (self.timeout, command.starts_with("LOGIN") || !answer.is_empty());
         let exchange = async {
             self.send(&format!("a {command}")).await?;
             let (mut frames, mut room) = (Vec::new(), ANSWER_BYTES);
@@ -157,6 +157,10 @@ impl Connection {
                     b'+' => self.send(&BASE64_STANDARD.encode(std::mem::take(&mut answer))).await?,
                     b'*' => frames.push(frame),
                     _ if frame.bytes.to_ascii_uppercase().starts_with(b"A OK") => return Ok(frames),
+                    // Such an answer may repeat the command.
+                    _ if is_login && frame.bytes.to_ascii_uppercase().starts_with(b"A BAD") => {
+                        bail!("the server does not understand it")
+                    }
                     _ => bail!("the server says {}", frame.words()),
                 }
             }

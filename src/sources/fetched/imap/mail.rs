@@ -1,56 +1,50 @@
 //! A mail as the payload of `email_mailbox.message_received`.
 
-use mail_parser::{Address, Message, MessageParser, MimeHeaders, PartType};
+use mail_parser::{Address, Message, MessageParser, MimeHeaders};
 use rookery_actors::model::json::shorten;
 use serde_json::{Value, json};
 
 use super::quotes;
-use crate::sources::fetched::html;
+use crate::sources::fetched::Item;
 use crate::sources::fetched::memory::hash;
 
+/// All that are read here.
+pub const HEADERS: &str = "MESSAGE-ID DATE FROM TO CC SUBJECT IN-REPLY-TO REFERENCES CONTENT-TYPE RETURN-PATH \
+    AUTO-SUBMITTED PRECEDENCE X-AUTOREPLY X-AUTORESPOND X-FAILED-RECIPIENTS";
 /// With these, a payload fits a webhook.
 const TEXT_CHARS: usize = 30_000;
 const HEADER_CHARS: usize = 1_000;
 const ADDRESS_CHARS: usize = 254;
 const ADDRESSES: usize = 100;
-/// Mails within a mail. The parser's result has a level for each, and taking it apart uses the stack.
-const ENCLOSED: usize = 100;
 
-/// As much of a mail as was fetched.
-#[derive(Default)]
-pub struct Raw {
-    pub head: Vec<u8>,
-    /// The mail goes on after `head`.
-    pub is_cut: bool,
-    /// From the structure of a mail that is cut: the part with its text, and how many attachments it has.
-    pub text_part: Option<Vec<u8>>,
-    pub attachments: Option<usize>,
+pub struct Summary {
+    pub uid: u32,
+    /// When the server got it, in seconds.
+    pub arrived: i64,
+    pub size: u32,
+    headers: Message<'static>,
 }
 
-fn parse(bytes: &[u8]) -> Message<'_> {
-    let lower = bytes.to_ascii_lowercase();
-    let end = memchr::memmem::find_iter(&lower, b"message/").nth(ENCLOSED).unwrap_or(bytes.len());
-    MessageParser::default()
-        .parse(&bytes[..end])
-        .filter(|mail| !mail.parts.is_empty())
-        .unwrap_or_else(|| Message { parts: vec![Default::default()], ..Default::default() })
+pub struct Body {
+    pub text: String,
+    pub is_cut: bool,
+    pub attachments: usize,
+}
+
+impl Body {
+    pub const UNREAD: Self = Self { text: String::new(), is_cut: true, attachments: 0 };
+}
+
+impl Default for Summary {
+    fn default() -> Self {
+        // The library expects one part.
+        Self { uid: 0, arrived: 0, size: 0, headers: Message { parts: vec![Default::default()], ..Default::default() } }
+    }
 }
 
 fn addresses(header: Option<&Address>) -> Vec<String> {
     let all = header.into_iter().flat_map(Address::iter).filter_map(|address| address.address());
     all.take(ADDRESSES).map(|address| shorten(address, ADDRESS_CHARS).into()).collect()
-}
-
-/// Some clients split their text around a picture, and some send an empty one beside the HTML.
-fn text(mail: &Message) -> Option<String> {
-    let of_part = |part: &mail_parser::MessagePart| match &part.body {
-        PartType::Text(text) => Some(text.replace("\r\n", "\n")),
-        PartType::Html(text) => Some(html::to_text(text, true)),
-        _ => None,
-    };
-    let plain = Some(mail.text_bodies().filter_map(of_part).collect::<Vec<_>>().join("\n"))
-        .filter(|text| !text.trim().is_empty());
-    plain.or_else(|| mail.html_bodies().find_map(of_part)).filter(|text| !text.trim().is_empty())
 }
 
 /// Whether a program has sent it: `bounce`, `reply`, or `bulk` for a notification or a list's mail.
@@ -78,21 +72,43 @@ fn automatic(mail: &Message, from: &str) -> Option<&'static str> {
     }
 }
 
-impl Raw {
+impl Summary {
+    pub fn read_headers(&mut self, bytes: &[u8]) {
+        if let Some(headers) = MessageParser::default().parse_headers(bytes).filter(|mail| !mail.parts.is_empty()) {
+            self.headers = headers.into_owned();
+        }
+    }
+
+    pub fn has_message_id(&self) -> bool {
+        self.headers.message_id().is_some()
+    }
+
+    pub fn sent(&self) -> Option<i64> {
+        self.headers.date().filter(|date| date.is_valid()).map(|date| date.to_timestamp())
+    }
+
+    /// Its id stays when the folder is numbered anew. A mail without a Message-ID has only its number to tell it from a twin.
+    pub fn item(&self, validity: u32) -> Item {
+        let mail = &self.headers;
+        let name = mail.message_id().map_or_else(|| format!("{validity}/{}", self.uid), String::from);
+        let rest = hash(&json!([self.sent(), addresses(mail.from()), mail.subject(), self.size]).to_string());
+        let timestamp = jiff::Timestamp::from_second(self.arrived).ok().filter(|_| self.arrived > 0);
+        Item { id: format!("{name} {rest:x}"), timestamp, ..Item::default() }
+    }
+
     /// `id` is for a mail that has no Message-ID.
-    pub fn payload(&self, mailbox_id: &str, id: &str) -> Value {
-        let mail = parse(&self.head);
+    pub fn payload(&self, body: &Body, mailbox_id: &str, id: &str) -> Value {
+        let mail = &self.headers;
         let header = |text: &str| shorten(text, HEADER_CHARS).into_owned();
         let message_id = mail.message_id().map_or_else(|| format!("{:016x}@rookery.invalid", hash(id)), String::from);
         let first_of = |ids: &mail_parser::HeaderValue| Some(ids.as_text_list()?.first()?.to_string());
-        let root = first_of(mail.references()).or_else(|| first_of(mail.in_reply_to())).unwrap_or(message_id.clone());
+        let earlier = first_of(mail.references()).or_else(|| first_of(mail.in_reply_to()));
+        let text = quotes::without_quotes(&body.text, mail.subject().unwrap_or_default(), earlier.is_some());
+        let text = Some(text).filter(|text| !text.is_empty());
+        let is_cut = body.is_cut || text.as_ref().is_some_and(|text| text.chars().count() > TEXT_CHARS);
+        let root = earlier.unwrap_or(message_id.clone());
         let from = addresses(mail.from()).into_iter().next().unwrap_or_default();
-
-        let whole = self.text_part.as_deref().and_then(|part| text(&parse(part))).or_else(|| text(&mail));
-        let text = whole.as_deref().map(|text| quotes::without_quotes(text, mail.subject().unwrap_or_default()));
-        let is_cut =
-            text.as_ref().map_or(self.is_cut && self.attachments.is_none(), |text| text.chars().count() > TEXT_CHARS);
-        let automatic = automatic(&mail, &from);
+        let automatic = automatic(mail, &from);
         json!({
             "message_id": header(&message_id),
             "mailbox_id": mailbox_id,
@@ -104,7 +120,7 @@ impl Raw {
             "subject": mail.subject().map(header),
             "extracted_text": text.as_ref().map(|text| shorten(text, TEXT_CHARS)),
             "text_truncated": is_cut,
-            "attachment_count": self.attachments.unwrap_or(mail.attachment_count()),
+            "attachment_count": body.attachments,
             "automatic": automatic.is_some(),
             "automatic_kind": automatic,
         })
@@ -117,15 +133,19 @@ mod tests {
 
     use super::*;
 
+    fn payload_of(headers: &[u8], text: &str) -> Value {
+        let mut summary = Summary::default();
+        summary.read_headers(headers);
+        summary.payload(&Body { text: text.into(), is_cut: false, attachments: 1 }, "mbx_1", "id")
+    }
+
     fn payload(mail: &str) -> Value {
-        Raw { head: mail.replace('\n', "\r\n").into(), ..Raw::default() }.payload("mbx_1", "id")
+        payload_of(mail.replace('\n', "\r\n").as_bytes(), "Très bien\r\n\r\n> Old")
     }
 
     const MIXED: &str = "From: =?ISO-8859-1?Q?Ren=E9e?= <renee@example.com>\nTo: Team: a@example.com, B <b@example.com>;\n\
         Subject: =?UTF-8?B?UmU6IGNhZsOp?=\nMessage-ID: <3@x>\nIn-Reply-To: <2@x>\nReferences: <1@x>\n <2@x>\n\
-        Content-Type: multipart/mixed; boundary=b\n\n--b\nContent-Type: text/html; charset=iso-8859-1\n\
-        Content-Transfer-Encoding: quoted-printable\n\n<div>Tr=E8s bien</div><div class=3Dgmail_quote><div>Le 1 janv. 2027, A a =E9crit :</div>\
-        <blockquote>Old</blockquote></div>\n--b\nContent-Type: application/pdf\nContent-Disposition: attachment\n\n%PDF\n--b--\n";
+        Date: Mon, 4 Jan 2027 09:00:00 +0100\nContent-Type: multipart/mixed; boundary=b\n\n";
 
     #[test]
     fn headers_are_decoded_and_a_reply_has_the_thread_of_the_first_mail() {
@@ -167,14 +187,9 @@ mod tests {
     }
 
     #[test]
-    fn deep_nesting_and_long_text_give_a_payload_that_fits() {
-        let deep = [
-            "Content-Type: message/rfc822\n\n".repeat(30_000),
-            format!("Content-Type: text/html\n\n{}", "<blockquote>x".repeat(70_000)),
-        ];
-        for mail in deep.into_iter().chain([format!("\n{}", "\u{1}".repeat(900_000)), String::new()]) {
-            assert!(payload(&mail).to_string().len() < 200_000);
-        }
+    fn a_long_text_is_cut_to_fit_a_webhook() {
+        let payload = payload_of(b"", &"\u{1}".repeat(500_000));
+        assert!(payload.to_string().len() < 200_000 && payload["text_truncated"] == true);
     }
 
     proptest! {
@@ -184,7 +199,7 @@ mod tests {
         fn a_damaged_mail_still_has_the_shipped_shape(at in 0..MIXED.len(), length in 0usize..40, bytes in proptest::collection::vec(any::<u8>(), 0..6)) {
             let mut head = MIXED.as_bytes().to_vec();
             head.splice(at..(at + length).min(MIXED.len()), bytes);
-            let payload = Raw { head, ..Raw::default() }.payload("mbx_1", "id");
+            let payload = payload_of(&head, "");
             prop_assert!(["message_id", "thread_id", "from"].iter().all(|key| payload[key].is_string()) && payload["to"].is_array());
         }
     }

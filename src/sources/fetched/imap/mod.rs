@@ -3,20 +3,21 @@
 mod connection;
 mod fetch;
 mod mail;
+mod place;
 mod quotes;
 mod token;
 
 use std::collections::VecDeque;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
 use async_trait::async_trait;
-use serde::{Deserialize, Serialize};
+use serde::Deserialize;
 use serde_json::json;
 
 use self::connection::{Connection, Credential, Folder};
-use self::fetch::Summary;
-use self::mail::Raw;
+use self::mail::{Body, Summary};
+use self::place::Place;
 use super::memory::Memory;
 use super::{Fetcher, Found, Item, Source, sleep};
 use crate::config::source::Mailbox;
@@ -27,28 +28,12 @@ const REMEMBERED: u32 = 500;
 const AT_ONCE: usize = 100;
 const SAMPLE: u32 = 5;
 const POLL_EVERY: Duration = Duration::from_secs(10);
-/// With IDLE a look only shows that the connection is alive. Routers forget one that is silent for five minutes.
-const IDLE_FOR: Duration = Duration::from_secs(120);
-/// A mail that has failed this often makes its event from its summary, so that it does not hold up the rest.
-const TRIES: u32 = 2;
-
-#[derive(Clone, Copy, Default, Serialize, Deserialize)]
-struct Place {
-    validity: u32,
-    next_uid: u32,
-    /// When the newest mail so far arrived, by the server's clock.
-    newest: i64,
-    /// What `newest` was when the folder was last numbered anew. An older mail is a copy, even if it comes later.
-    floor: i64,
-}
-
-impl Place {
-    fn pass(&mut self, mail: &Summary) {
-        self.next_uid = self.next_uid.max(mail.uid.saturating_add(1));
-        // A sender that stores mail with a date in the future must not hide what comes before then.
-        self.newest = self.newest.max(mail.arrived.min(jiff::Timestamp::now().as_second()));
-    }
-}
+/// IDLE tells of neither a connection that has died nor a folder that was made anew.
+const IDLE_FOR: Duration = Duration::from_secs(15);
+/// The least time between two looks that find nothing, whatever the server says.
+const LEAST_PAUSE: Duration = Duration::from_millis(250);
+/// With the pauses after failures, a mail that cannot be fetched holds up the rest for 14 s.
+const TRIES: u32 = 3;
 
 pub struct Imap<'a> {
     source: &'a Source,
@@ -58,13 +43,26 @@ pub struct Imap<'a> {
     waiting: VecDeque<u32>,
     /// The next look has something to do at once.
     is_behind: bool,
-    /// A mail that could not be fetched, and how often.
+    /// The last look has found no mail.
+    was_idle: bool,
+    /// Mails up to this UID are fetched one by one, since one of them has failed.
+    suspect_through: u32,
+    /// The mail that could not be fetched, or 0 for the newest ones, and how often.
     failed: (u32, u32),
 }
 
 impl<'a> Imap<'a> {
     pub fn new(source: &'a Source, mailbox: &'a Mailbox) -> Self {
-        Self { source, mailbox, connection: None, waiting: VecDeque::new(), is_behind: false, failed: (0, 0) }
+        Self {
+            source,
+            mailbox,
+            connection: None,
+            waiting: VecDeque::new(),
+            is_behind: false,
+            was_idle: false,
+            suspect_through: 0,
+            failed: (0, 0),
+        }
     }
 
     /// Uses the kept connection, or a new one if that has died.
@@ -85,47 +83,74 @@ impl<'a> Imap<'a> {
         Ok((connection, folder))
     }
 
+    fn has_given_up(&self, uid: u32) -> bool {
+        self.failed.0 == uid && self.failed.1 >= TRIES
+    }
+
+    fn note_failure(&mut self, uid: u32) {
+        self.failed = (uid, if self.failed.0 == uid { self.failed.1 + 1 } else { 1 });
+    }
+
     async fn look_in_folder(&mut self, memory: &Memory) -> Result<Found> {
         let (mut connection, folder) = self.open().await?;
-        self.is_behind = false;
         let old = Option::<Place>::deserialize(&memory.place)?;
         let Some(mut place) = old.filter(|old| old.validity == folder.validity) else {
-            let mails = newest(&mut connection, &folder, REMEMBERED).await?;
-            self.connection = Some(connection);
-            self.waiting.clear();
-            self.is_behind = true;
-            return Ok(begin(&folder, &mails, old, memory));
+            let mails = match self.has_given_up(0) && folder.next_uid.is_some() {
+                true => Vec::new(),
+                false => newest(&mut connection, &folder, REMEMBERED).await.inspect_err(|_| self.note_failure(0))?,
+            };
+            *self = Self { connection: Some(connection), is_behind: true, ..Self::new(self.source, self.mailbox) };
+            return Ok(Place::begin(&folder, &mails, old, memory));
         };
-        if self.waiting.is_empty() && folder.count > 0 && folder.next_uid.is_none_or(|uid| uid > place.next_uid) {
+        // Mails that came during a backlog are searched for after it.
+        let has_backlog = !self.waiting.is_empty();
+        if !has_backlog && folder.count > 0 && folder.next_uid.is_none_or(|uid| uid > place.next_uid) {
             self.waiting = connection.uids_from(place.next_uid).await?.into();
-            if self.waiting.is_empty() {
-                place.next_uid = place.next_uid.max(folder.next_uid.unwrap_or(0));
-            }
         }
-        let uids: Vec<_> = self.waiting.drain(..self.waiting.len().min(AT_ONCE)).map(|uid| uid.to_string()).collect();
-        let mails = if uids.is_empty() {
-            Vec::new()
-        } else {
-            connection.summaries(&format!("UID FETCH {}", uids.join(","))).await?
-        };
+        self.was_idle = self.waiting.is_empty();
         let mut found = Found::default();
+        let outcome = self.read_waiting(&mut connection, &mut place, memory, &mut found).await;
+        self.is_behind = outcome.is_err() || has_backlog || !self.waiting.is_empty();
+        match outcome {
+            Ok(()) => self.connection = Some(connection),
+            Err(error) if found.items.is_empty() && found.warnings.is_empty() => return Err(error),
+            // What has been read is stored first, and the next look meets the error again.
+            Err(_) => {}
+        }
+        Ok(Found { place: json!(place), ..found })
+    }
+
+    async fn read_waiting(
+        &mut self,
+        connection: &mut Connection,
+        place: &mut Place,
+        memory: &Memory,
+        found: &mut Found,
+    ) -> Result<()> {
+        let Some(&first) = self.waiting.front() else { return Ok(()) };
+        let count = if first <= self.suspect_through { 1 } else { self.waiting.len().min(AT_ONCE) };
+        let uids: Vec<_> = self.waiting.drain(..count).collect();
+        let list = uids.iter().map(u32::to_string).collect::<Vec<_>>().join(",");
+        let mails = match connection.summaries(&format!("UID FETCH {list}")).await {
+            Ok(mails) => mails,
+            Err(error) if self.has_given_up(first) => {
+                found.warnings.push(format!("The mail with UID {first} was passed over, because {error:#}."));
+                place.next_uid = first.saturating_add(1);
+                return Err(error);
+            }
+            Err(error) => {
+                self.suspect_through = self.suspect_through.max(uids[count - 1]);
+                self.note_failure(first);
+                return Err(error);
+            }
+        };
         for mail in &mails {
-            if mail.arrived >= place.floor && !memory.knows(&mail.item(folder.validity)) {
-                match self.read(&mut connection, mail, folder.validity, &mut found).await {
-                    Err(error) if found.items.is_empty() => return Err(error),
-                    // What has been read is stored first, and the next look meets the error again.
-                    Err(_) => {
-                        self.is_behind = true;
-                        return Ok(Found { place: json!(place), ..found });
-                    }
-                    Ok(()) => {}
-                }
+            if !place.has_had(mail, memory) {
+                self.read(connection, mail, place.validity, found).await?;
             }
             place.pass(mail);
         }
-        self.connection = Some(connection);
-        self.is_behind = !self.waiting.is_empty();
-        Ok(Found { place: json!(place), ..found })
+        Ok(())
     }
 
     async fn read(
@@ -135,20 +160,17 @@ impl<'a> Imap<'a> {
         validity: u32,
         found: &mut Found,
     ) -> Result<()> {
-        let tries = if self.failed.0 == mail.uid { self.failed.1 } else { 0 };
-        let raw = if tries < TRIES {
-            connection.mail(mail).await.inspect_err(|_| self.failed = (mail.uid, tries + 1))?
+        let body = if self.has_given_up(mail.uid) {
+            found.warnings.push(format!(
+                "The text of the mail with UID {} could not be fetched, so its event has none.",
+                mail.uid
+            ));
+            Body::UNREAD
         } else {
-            found
-                .warnings
-                .push(format!("The mail with UID {} could not be fetched, so its event has no text.", mail.uid));
-            Some(Raw { head: mail.headers.clone(), is_cut: true, ..Raw::default() })
+            connection.body(mail.uid).await.inspect_err(|_| self.note_failure(mail.uid))?
         };
-        let Some(raw) = raw else { return Ok(()) };
-        let (item, mailbox_id) = (mail.item(validity), self.mailbox.mailbox_id.clone());
-        let id = item.id.clone();
-        let payload = tokio::task::spawn_blocking(move || raw.payload(&mailbox_id, &id)).await;
-        let payload = payload.inspect_err(|_| self.failed = (mail.uid, TRIES))?;
+        let item = mail.item(validity);
+        let payload = mail.payload(&body, &self.mailbox.mailbox_id, &item.id);
         found.items.push(Item { payload: Some(payload.to_string()), ..item });
         Ok(())
     }
@@ -159,27 +181,6 @@ async fn newest(connection: &mut Connection, folder: &Folder, most: u32) -> Resu
         0 => Ok(Vec::new()),
         count => connection.summaries(&format!("FETCH {}:{count}", count.saturating_sub(most) + 1)).await,
     }
-}
-
-/// The place in a folder that is seen for the first time, or whose UIDs have changed since `old`. `mails` are its newest.
-fn begin(folder: &Folder, mails: &[Summary], old: Option<Place>, memory: &Memory) -> Found {
-    let floor = old.map_or(0, |old| old.newest);
-    let is_old = |mail: &Summary| {
-        mail.arrived < floor
-            || mail.arrived == floor && !mail.has_message_id()
-            || memory.knows(&mail.item(folder.validity))
-    };
-    // With no old mail among them, new ones cannot be told from a copy of another folder.
-    let can_tell = old.is_some() && mails.iter().any(is_old);
-    let passed = &mails[..mails.iter().position(|mail| can_tell && !is_old(mail)).unwrap_or(mails.len())];
-    let mut place = Place { validity: folder.validity, next_uid: 1, newest: floor, floor };
-    passed.iter().for_each(|mail| place.pass(mail));
-    if passed.len() == mails.len() {
-        place.next_uid = place.next_uid.max(folder.next_uid.unwrap_or(0));
-    }
-    let warning = "The folder was numbered anew and has no known mail, so what came in between makes no events.";
-    let warnings = Vec::from_iter((old.is_some() && !can_tell && !mails.is_empty()).then(|| warning.into()));
-    Found { items: passed.iter().map(|mail| mail.item(folder.validity)).collect(), place: json!(place), warnings }
 }
 
 #[async_trait(?Send)]
@@ -221,9 +222,12 @@ impl Fetcher for Imap<'_> {
             return sleep(pause).await;
         };
         // The look that follows makes a new connection if it has to. One that has only refused IDLE is polled.
+        let began = Instant::now();
         if connection.idle(pause).await.is_err() {
             self.connection.take_if(|connection| connection.can_idle);
             sleep(self.back_off_from()).await;
+        } else if self.was_idle {
+            sleep(LEAST_PAUSE.min(pause).saturating_sub(began.elapsed())).await;
         }
     }
 }

@@ -1,18 +1,17 @@
 //! `feed`: RSS, Atom and JSON Feed.
 
+mod xml;
+
 use std::borrow::Cow;
 use std::collections::HashSet;
-use std::sync::LazyLock;
 use std::time::Duration;
 
 use actix_web::http::header::CONTENT_TYPE;
 use anyhow::{Context, Result, ensure};
 use async_trait::async_trait;
 use encoding_rs::{Encoding, UTF_8};
-use feed_rs::model::Text;
 use jiff::Timestamp;
-use regex::{Captures, Regex};
-use rookery_actors::model::json::shorten;
+use rookery_actors::model::json::{self, shorten};
 use serde_json::{Value, json};
 use url::Url;
 
@@ -22,6 +21,7 @@ use super::{Fetcher, Found, Item, html};
 
 const ACCEPT: &str = "application/atom+xml, application/rss+xml, application/feed+json, */*;q=0.5";
 const TITLE_CHARS: usize = 1_000;
+const AUTHOR_CHARS: usize = 200;
 const SUMMARY_CHARS: usize = 10_000;
 
 pub struct Feed<'a> {
@@ -46,13 +46,24 @@ impl Fetcher for Feed<'_> {
     }
 }
 
+#[derive(Default)]
 struct Entry {
     id: Option<String>,
     title: Option<String>,
     url: Option<String>,
+    /// Counts where there is no `url`.
+    other_url: Option<String>,
     summary: Option<String>,
+    /// Counts where there is no `summary`.
+    content: Option<String>,
     author: Option<String>,
     published: Option<Timestamp>,
+}
+
+struct Parsed {
+    /// What the feed says of itself.
+    feed: Entry,
+    entries: Vec<Entry>,
 }
 
 /// The encoding that the document declares counts before its server's, which is often only a default.
@@ -69,87 +80,38 @@ fn decode<'a>(body: &'a [u8], media_type: &str) -> Cow<'a, str> {
 /// Oldest first.
 fn read(text: &str, base: &Url) -> Result<Vec<Item>> {
     let text = text.trim_start();
-    let mut entries = if text.starts_with('{') { json_entries(text) } else { xml_entries(text) }
-        .context("the answer is not RSS, Atom or JSON Feed")?;
-    ensure!(entries.len() <= MOST_ITEMS, "the feed has more than {MOST_ITEMS} entries");
+    let parsed = if text.starts_with('{') { read_json(text) } else { xml::read(text) };
+    let Parsed { feed, mut entries } = parsed.context("the answer cannot be read as RSS, Atom or JSON Feed")?;
     entries.reverse();
     if entries.iter().all(|entry| entry.published.is_some()) {
         entries.sort_by_key(|entry| entry.published);
     }
-    let mut made_ids = HashSet::new();
-    let item = |Entry { id, title, url, summary, author, published }: Entry| {
-        let text =
-            |text: Option<String>, most| Some(shorten(text?.trim(), most).into_owned()).filter(|text| !text.is_empty());
-        let (title, summary) = (text(title, TITLE_CHARS), text(summary, SUMMARY_CHARS));
-        let published = published.map(|time| time.to_string());
-        // Without an id, an entry is its link and time, so that a corrected title makes no event.
-        let id = id.filter(|id| !id.is_empty()).unwrap_or_else(|| {
-            let by_link = Some(json!([url, published]).to_string()).filter(|_| url.is_some() && published.is_some());
-            let by_text = || json!([url, published, title.as_ref().or(summary.as_ref())]).to_string();
-            format!("{:016x}", hash(&by_link.filter(|key| made_ids.insert(key.clone())).unwrap_or_else(by_text)))
+    let short =
+        |text: Option<String>, most| Some(shorten(text?.trim(), most).into_owned()).filter(|text| !text.is_empty());
+    let (feeds_author, mut made_ids) = (short(feed.author, AUTHOR_CHARS), HashSet::new());
+    let item = |entry: Entry| {
+        let (title, summary) = (short(entry.title, TITLE_CHARS), short(entry.summary.or(entry.content), SUMMARY_CHARS));
+        let published = entry.published.map(|time| time.to_string());
+        let own_id = entry.id.filter(|id| !id.is_empty());
+        let url = entry.url.or(own_id.clone().filter(|id| id.starts_with("http"))).or(entry.other_url);
+        // The least that tells an entry from the older ones, so that a corrected title or a new date makes no event.
+        let id = own_id.unwrap_or_else(|| {
+            let (link, words) = (url.as_ref().filter(|_| url != feed.url), title.as_ref().or(summary.as_ref()));
+            let keys = link.map(|link| json!([link])).into_iter().chain([json!([link, words])]);
+            let key = keys.map(|key| hash(&key.to_string())).find(|key| made_ids.insert(*key));
+            format!("{:016x}", key.unwrap_or_else(|| hash(&json!([link, words, published]).to_string())))
         });
         let url = url.and_then(|url| base.join(url.trim()).ok()).map(String::from);
-        let author = text(author, TITLE_CHARS);
+        let author = short(entry.author, AUTHOR_CHARS).or_else(|| feeds_author.clone());
         let payload = json!({ "id": id, "title": title, "url": url, "summary": summary, "author": author, "published": published });
         Item { id, payload: Some(payload.to_string()), ..Item::default() }
     };
     Ok(entries.into_iter().map(item).collect())
 }
 
-/// Mends what feeds get wrong and readers forgive: a bare `&`, HTML's entities, and any version of RSS.
-/// It drops the declaration too, which may deny that the text is UTF-8 by now.
-fn mended(xml: &str) -> Cow<'_, str> {
-    static SUSPECTS: LazyLock<Regex> = LazyLock::new(|| {
-        let pattern =
-            r#"(?s)<!\[CDATA\[.*?(?:\]\]>|\z)|\A<\?xml\s.*?\?>|&(?:#?[[:alnum:]]{1,32};)?|<rss\b(?<more>[^<>]*)"#;
-        Regex::new(pattern).expect("the pattern is valid")
-    });
-    SUSPECTS.replace_all(xml, |found: &Captures| match &found[0] {
-        data if data.starts_with("<![") => data.to_owned(),
-        declaration if declaration.starts_with("<?") => String::new(),
-        root if root.starts_with('<') => format!("<rss version='2.0'{}", found["more"].replace("version", "stated")),
-        // Between two letters, so that a space is kept.
-        reference => {
-            let text = html::to_text(&format!("a{reference}a"), false);
-            text[1..text.len() - 1].chars().map(|c| format!("&#{};", u32::from(c))).collect()
-        }
-    })
-}
-
-fn xml_entries(text: &str) -> Result<Vec<Entry>> {
-    let parser = feed_rs::parser::Builder::new().id_generator(|_, _, _| String::new()).build();
-    let feed = parser.parse(mended(text).as_bytes())?;
-    let plain =
-        |text: String, media_type: &str| if media_type.contains("html") { html::to_text(&text, false) } else { text };
-    let of_text = |text: Text| plain(text.content, text.content_type.as_str());
-    let name = |people: &[feed_rs::model::Person]| {
-        people.iter().find_map(|person| person.name.clone().or(person.email.clone()))
-    };
-    let entry = |entry: feed_rs::model::Entry| {
-        let is_page = |link: &&feed_rs::model::Link| {
-            link.target.is_none() && link.rel.as_deref().is_none_or(|rel| rel == "alternate")
-        };
-        let content = || entry.content.and_then(|content| Some(plain(content.body?, content.content_type.as_str())));
-        let described = || entry.media.into_iter().find_map(|media| media.description).map(of_text);
-        Entry {
-            url: entry.links.iter().find(is_page).map(|link| link.href.clone()),
-            id: Some(entry.id),
-            title: entry.title.map(of_text),
-            summary: entry.summary.map(of_text).or_else(content).or_else(described),
-            author: name(&entry.authors).or_else(|| name(&feed.authors)),
-            published: entry.published.or(entry.updated).and_then(|time| Timestamp::from_second(time.timestamp()).ok()),
-        }
-    };
-    Ok(feed.entries.iter().cloned().map(entry).collect())
-}
-
-/// Not through the library for XML, which refuses a whole feed for an id that is a number.
-fn json_entries(text: &str) -> Result<Vec<Entry>> {
-    let items = rookery_actors::model::json::member(text, "items").and_then(rookery_actors::model::json::items);
+fn read_json(text: &str) -> Result<Parsed> {
     let entry = |item: &str| {
-        let value = |pointer| {
-            rookery_actors::model::json::pointed(item, pointer).filter(|value| !value.starts_with(['{', '[']))
-        };
+        let value = |pointer| json::pointed(item, pointer).filter(|value| !value.starts_with(['{', '[']));
         let text = |pointer| match serde_json::from_str(value(pointer)?).ok()? {
             Value::String(text) => Some(text),
             other => other.as_number().map(ToString::to_string),
@@ -157,15 +119,17 @@ fn json_entries(text: &str) -> Result<Vec<Entry>> {
         Entry {
             id: text("/id"),
             title: text("/title"),
-            url: text("/url").or_else(|| text("/external_url")),
-            summary: text("/summary")
-                .or_else(|| text("/content_text"))
-                .or_else(|| Some(html::to_text(&text("/content_html")?, false))),
+            url: text("/url"),
+            other_url: text("/external_url"),
+            summary: text("/summary").or_else(|| text("/content_text")),
+            content: text("/content_html").map(|content| html::to_text(&content, false)),
             author: text("/authors/0/name").or_else(|| text("/author/name")),
             published: text("/date_published").or_else(|| text("/date_modified")).and_then(|time| time.parse().ok()),
         }
     };
-    Ok(items.context("it has no `items`")?.into_iter().take(MOST_ITEMS + 1).map(entry).collect())
+    let items = json::member(text, "items").and_then(json::items).context("it has no `items`")?;
+    ensure!(items.len() <= MOST_ITEMS, "it has more than {MOST_ITEMS} entries");
+    Ok(Parsed { feed: entry(&json::with_member(text, "items", "[]")), entries: items.into_iter().map(entry).collect() })
 }
 
 #[cfg(test)]
@@ -205,7 +169,9 @@ mod tests {
             (latin(&rss), "text/xml; charset=\"iso-8859-1\""),
             (utf16, ""),
             (rss.replace(" version=\"2.0\"", "").into_bytes(), ""),
+            (format!("<br><b>Warning</b>: late<br>{}", rss.replace("<rss", "<rss xmlns='urn:other'")).into_bytes(), ""),
             (atom.into(), ""),
+            (atom.replace("http://www.w3.org/2005/Atom", "http://purl.org/atom/ns#").into_bytes(), ""),
             (format!("\u{feff}{json}").into_bytes(), ""),
         ] {
             assert_eq!(
@@ -218,22 +184,37 @@ mod tests {
     }
 
     #[test]
-    fn entries_without_ids_keep_theirs_and_sloppy_text_loses_none() {
-        let dated = |title: &str| {
-            format!("<item><title>{title}</title><link>/a</link><pubDate>1 Jan 2027 00:00 GMT</pubDate></item>")
+    fn entries_without_ids_keep_theirs() {
+        let entry = |title: &str, day: u8| {
+            format!("<item><title>{title}</title><link>/a</link><pubDate>{day} Jan 2027 00:00 GMT</pubDate></item>")
         };
         let ids = |items: &str| {
             Vec::from_iter(payloads(rss(items).as_bytes(), "").iter().map(|payload| payload["id"].to_string()))
         };
-        assert_eq!(ids(&dated("Tpyo")), ids(&dated("Typo")));
-        let all = [dated("b"), dated("a"), "<item><description>c</description></item>".into()].concat();
-        assert_eq!((HashSet::<String>::from_iter(ids(&all)).len(), ids(&all)), (3, ids(&all)));
-
-        let sloppy = rss(
-            "<item><title>Q & A&nbsp;\u{b}</title><link>/a?b=1&c=2</link><pubDate>soon</pubDate><description>a<br/>b</description></item>",
+        let first = ids(&entry("Tpyo", 1));
+        assert_eq!(ids(&entry("Typo", 2)), first);
+        let later = ids(&[entry("b", 3), entry("b", 2), entry("Typo", 1)].concat());
+        assert_eq!((&later[0], HashSet::<&String>::from_iter(&later).len()), (&first[0], 3));
+        // Its link is the feed's own, and so says nothing.
+        assert_ne!(
+            ids(&format!("<link>/a</link>{}", entry("Rain", 1))),
+            ids(&format!("<link>/a</link>{}", entry("Sun", 2)))
         );
-        let payload = payloads(sloppy.as_bytes(), "").remove(0);
-        assert_eq!([&payload["title"], &payload["url"]], ["Q & A", "https://site.example/a?b=1&c=2"]);
-        assert!(read("<html><body>Sign in</body></html>", &"https://site.example".parse().unwrap()).is_err());
+    }
+
+    #[test]
+    fn sloppy_markup_loses_nothing_and_half_a_feed_is_an_error() {
+        let deep = "<media:group>".repeat(100_000);
+        let item = "<title>Q & A&nbsp;It&amp;#8217;s Vec&lt;T></title><pubDate>soon</pubDate><description>a<br>b</description>";
+        let feed =
+            rss(&format!("<item>{item}<link>/a?b=1&c=2</link>{deep}<author>a@example.com (Ada)</author></item>"));
+        let payload = payloads(feed.as_bytes(), "").remove(0);
+        assert_eq!(
+            ["title", "url", "summary", "author"].map(|key| &payload[key]),
+            ["Q & A\u{a0}It’s Vec<T>", "https://site.example/a?b=1&c=2", "a\nb", "Ada"]
+        );
+        for text in ["<html><body>Sign in</body></html>", &feed[..feed.len() - 20]] {
+            assert!(read(text, &"https://site.example".parse().unwrap()).is_err());
+        }
     }
 }
