@@ -137,7 +137,7 @@ fn list_source(name: &str, origin: &str, every: &str) -> String {
 async fn idle(report: &Report) {
     let server = Dovecot::start(
         &crate::signing::certificate(),
-        "mail_max_userip_connections = 1000\ndefault_process_limit = 500",
+        "mail_max_userip_connections = 1000\ndefault_process_limit = 400",
     );
     let origin = serve(Rc::new(rows(0..50, FIRST_ROW).into())).await;
     let source = |index: usize| match index % 10 {
