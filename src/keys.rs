@@ -22,6 +22,12 @@ impl KeyKind {
         }
     }
 
+    /// Whether the text is a whole key of this kind, be it in force or not.
+    pub fn has_form_of(self, text: &str) -> bool {
+        let parts: Vec<_> = text.split('_').collect();
+        matches!(parts[..], ["rk", kind, id, secret] if kind == self.prefix() && (id.len(), secret.len()) == (23, 64))
+    }
+
     pub fn tag(self) -> String {
         format!("kind:{}", self.prefix())
     }

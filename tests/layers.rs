@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 const BINARY: &str = "main cli agent terminal server dashboard own admin mcp sources auth context keys web store \
                       config secrets tls files";
 const CORE: &str = "lib router registry subscription shared callback reader store troubles ownership supervisor metrics failure_log model";
-const MODEL: &str = "mod derived history listener subscription settings login dialect selector event catalog refusal progress \
+const MODEL: &str = "mod alert derived history listener subscription settings login dialect selector event catalog refusal progress \
                      budget failure error secret url scope count cursor key shape json limits time";
 
 /// The first name of each path that begins with `prefix`, also within a group such as `crate::{a, b::c}`.

@@ -7,6 +7,7 @@ use tokio::sync::mpsc;
 
 use crate::callback::Callbacks;
 use crate::metrics::Metrics;
+use crate::model::alert::Alert;
 use crate::model::history::Entry;
 use crate::model::progress::Kind;
 use crate::model::settings::Settings;
@@ -37,6 +38,8 @@ pub struct Shared {
     /// Actors whose lease is over, or that have sent the `terminated` body of this generation.
     pub over: mpsc::UnboundedSender<(SubscriptionId, Option<u64>)>,
     pub journal: Mutex<Vec<Entry>>,
+    /// Each stands for a change of state, so few wait here.
+    pub alerts: mpsc::UnboundedSender<Alert>,
 }
 
 impl Shared {
@@ -44,12 +47,20 @@ impl Shared {
         tracing::debug!(subscription = %entry.subscription, position = entry.position, ?kind, outcome = entry.verdict.name(), answer = ?entry.answer, "attempt");
         if kind.is_event() {
             self.metrics.count(entry.verdict);
-            let mut journal = self.journal.lock();
-            if journal.len() < JOURNAL {
-                journal.push(entry);
-            } else {
-                self.metrics.history_dropped.inc();
-            }
+            self.record(entry);
         }
+    }
+
+    pub fn record(&self, entry: Entry) {
+        let mut journal = self.journal.lock();
+        if journal.len() < JOURNAL {
+            journal.push(entry);
+        } else {
+            self.metrics.history_dropped.inc();
+        }
+    }
+
+    pub fn alert(&self, alert: Alert) {
+        let _ = self.alerts.send(alert);
     }
 }

@@ -3,12 +3,12 @@
 use dashmap::DashMap;
 use serde::{Deserialize, Serialize};
 
-use crate::model::subscription::SubscriptionId;
+use crate::model::subscription::{Subscription, SubscriptionId};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Trouble {
     Paused,
-    /// Its latest attempt has failed.
+    /// Its latest attempt has failed, or was declined.
     Failing,
     /// Events wait for its login's `wakes_per_hour`.
     Throttled,
@@ -22,28 +22,46 @@ impl Trouble {
     }
 }
 
-/// Each with the incarnation of the actor that has said so, since an actor may end after its successor has begun.
+struct Told {
+    /// That of the actor that has said so, since an actor may end after its successor has begun.
+    incarnation: u64,
+    workspace: Box<str>,
+    trouble: Trouble,
+}
+
 #[derive(Default)]
-pub struct Troubles(DashMap<SubscriptionId, (u64, Trouble), rustc_hash::FxBuildHasher>);
+pub struct Troubles(DashMap<SubscriptionId, Told, rustc_hash::FxBuildHasher>);
+
+/// Which troubled subscriptions are asked for: the first `limit`, in the order of their ids.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Wanted {
+    pub trouble: Trouble,
+    pub workspace: Option<String>,
+    pub after: Option<SubscriptionId>,
+    pub limit: usize,
+}
 
 impl Troubles {
-    pub fn set(&self, id: SubscriptionId, incarnation: u64, trouble: Option<Trouble>) {
+    pub fn set(&self, record: &Subscription, incarnation: u64, trouble: Option<Trouble>) {
         match trouble {
-            Some(trouble) => drop(self.0.insert(id, (incarnation, trouble))),
-            None => drop(self.0.remove_if(&id, |_, (own, _)| *own == incarnation)),
+            Some(trouble) => {
+                drop(self.0.insert(record.id, Told { incarnation, workspace: record.workspace.clone(), trouble }))
+            }
+            None => drop(self.0.remove_if(&record.id, |_, told| told.incarnation == incarnation)),
         }
     }
 
     pub fn of(&self, ids: &[SubscriptionId]) -> Vec<(SubscriptionId, Trouble)> {
-        ids.iter().filter_map(|id| Some((*id, self.0.get(id)?.1))).collect()
+        ids.iter().filter_map(|id| Some((*id, self.0.get(id)?.trouble))).collect()
     }
 
-    /// The first `limit` with this trouble, in the order of their ids.
-    pub fn first(&self, trouble: Trouble, after: Option<SubscriptionId>, limit: usize) -> Vec<SubscriptionId> {
-        let found = self.0.iter().filter(|entry| entry.1 == trouble && Some(*entry.key()) > after);
+    pub fn first(&self, Wanted { trouble, workspace, after, limit }: &Wanted) -> Vec<SubscriptionId> {
+        let is_wanted =
+            |told: &Told| told.trouble == *trouble && workspace.as_ref().is_none_or(|own| **own == *told.workspace);
+        let found = self.0.iter().filter(|entry| is_wanted(entry) && Some(*entry.key()) > *after);
         let mut ids: Vec<_> = found.map(|entry| *entry.key()).collect();
         ids.sort_unstable();
-        ids.truncate(limit);
+        ids.truncate(*limit);
         ids
     }
 }

@@ -6,22 +6,20 @@ use std::sync::Arc;
 use actix_web::http::StatusCode;
 use actix_web::web::{Data, Path, Payload};
 use actix_web::{HttpRequest, HttpResponse, post};
-use rookery_actors::model::catalog::Op;
 use rookery_actors::model::cursor::Position;
 use rookery_actors::model::event::{Event, EventId, Submission};
 use rookery_actors::model::history::Verdict;
-use rookery_actors::model::json;
 use rookery_actors::model::limits::RETRIES;
 use rookery_actors::model::selector::Selector;
 use rookery_actors::model::subscription::Subscription;
 use rookery_actors::model::time::Moment;
 use rookery_actors::router::{Command, Reply};
 use serde::{Deserialize, Serialize};
-use serde_json::{Value, json};
+use serde_json::value::RawValue;
 use utoipa::ToSchema;
 
 use super::events::{self, EventFilter};
-use super::{Operator, subscriptions};
+use super::{Operator, sample, subscriptions};
 use crate::context::App;
 use crate::web::problem::Problem;
 
@@ -31,16 +29,16 @@ use crate::web::problem::Problem;
 pub struct Redelivery {
     #[serde(rename = "eventId")]
     pub event_id: Option<String>,
-    /// Every event given up since this time: RFC 3339, or a duration back from now such as `2h`.
+    /// Every event given up or declined since this time: RFC 3339, or a duration back from now such as `2h`.
     pub since: Option<String>,
 }
 
 #[derive(Default, Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
 pub struct TestEvent {
-    /// By default, one made from the type's schema and the subscription's filters.
+    /// By default, one made from the type's schema and the subscription's filters, or else the latest that matched.
     #[schema(value_type = Option<Object>)]
-    pub data: Option<Value>,
+    pub data: Option<Box<RawValue>>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -115,7 +113,7 @@ pub fn moment(text: &str) -> Result<Moment, Problem> {
     })
 }
 
-/// The events that were given up since then, and have not been delivered again.
+/// The events that were given up or declined since then, and have not been delivered again.
 async fn given_up_since(app: &App, record: &Subscription, since: Moment) -> Result<Vec<Position>, Problem> {
     app.router.commands.gather_history().await;
     let log = &app.router.reader().log;
@@ -125,7 +123,7 @@ async fn given_up_since(app: &App, record: &Subscription, since: Moment) -> Resu
         let (entries, through) = log.history(after + 1..=bounds.head, true).await?;
         for entry in entries.iter().filter(|entry| entry.subscription == record.id && entry.at >= since) {
             match entry.verdict {
-                Verdict::GivenUp | Verdict::Stale => positions.insert(entry.position),
+                Verdict::GivenUp | Verdict::Stale | Verdict::Declined => positions.insert(entry.position),
                 _ => positions.remove(&entry.position),
             };
         }
@@ -139,7 +137,10 @@ pub async fn test(app: &App, operator: &Operator, id: &str, what: TestEvent) -> 
     if record.pause.is_on {
         return Err(Problem::new(StatusCode::CONFLICT, "The subscription is paused; resume it first."));
     }
-    let data = what.data.unwrap_or_else(|| sample_for(&selector)).to_string();
+    let data = match what.data {
+        Some(data) => data.get().into(),
+        None => sample::payload(app, &selector).await?,
+    };
     let submission = Submission {
         workspace: &record.workspace,
         id: Some(EventId::given(&crate::keys::new_id("test"))),
@@ -147,8 +148,11 @@ pub async fn test(app: &App, operator: &Operator, id: &str, what: TestEvent) -> 
         data: &data,
     };
     let mut event = Event::new(&selector.kind, submission).map_err(|error| {
-        Problem::unprocessable(format!("No test event was made, because {error}; give `data` that fits."))
+        Problem::unprocessable(format!("No test event was made, because {error}. Give a payload that fits."))
     })?;
+    if event.is_too_large() {
+        return Err(Problem::unprocessable("No test event was made, because its payload is too large for a webhook."));
+    }
     event.is_test = true;
     let appended = app.router.reader().log.append(vec![event]).await?;
     let queued = order(
@@ -158,49 +162,6 @@ pub async fn test(app: &App, operator: &Operator, id: &str, what: TestEvent) -> 
     )
     .await?;
     Ok(Queued { event_id: appended.first().map(|appended| appended.id.to_string()), ..queued })
-}
-
-/// A payload with the schema's fields, that passes the filters where those name plain fields.
-fn sample_for(selector: &Selector) -> Value {
-    let mut data = selector
-        .kind
-        .definition
-        .payload_schema
-        .as_ref()
-        .map(sample)
-        .filter(Value::is_object)
-        .unwrap_or_else(|| json!({}));
-    for (filter, given) in
-        selector.conditions().filter(|(filter, _)| filter.op != Op::NoneOf && !filter.field.pointer.contains('*'))
-    {
-        let place = json::steps(&filter.field.pointer)
-            .try_fold(&mut data, |value, step| Some(value.as_object_mut()?.entry(step).or_insert(json!({}))));
-        if let Some((place, value)) = place.zip(given.first().and_then(|term| serde_json::from_str::<Value>(term).ok()))
-        {
-            *place = if place.is_array() { json!([value]) } else { value };
-        }
-    }
-    data
-}
-
-fn sample(schema: &Value) -> Value {
-    let given = [&schema["const"], &schema["examples"][0], &schema["default"], &schema["enum"][0]]
-        .into_iter()
-        .find(|value| !value.is_null());
-    given.cloned().unwrap_or_else(|| match schema["type"].as_str().or(schema["type"][0].as_str()) {
-        Some("string") => "test".into(),
-        Some("integer" | "number") => schema.get("minimum").cloned().unwrap_or(0.into()),
-        Some("boolean") => false.into(),
-        Some("array") => json!([]),
-        _ => Value::Object(
-            schema["properties"]
-                .as_object()
-                .into_iter()
-                .flatten()
-                .map(|(key, inner)| (key.clone(), sample(inner)))
-                .collect(),
-        ),
-    })
 }
 
 /// Give each waiting retry an extra attempt now

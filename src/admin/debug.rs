@@ -17,7 +17,7 @@ use serde_json::{Value, json};
 use utoipa::ToSchema;
 
 use super::listeners::{self, ListenerFilter, ListenerView};
-use super::sources::{self, SourceView};
+use super::sources::{self, SourceFilter, SourceView};
 use super::subscriptions::{self, SubscriptionFilter, SubscriptionView};
 use super::{Operator, Page, Paging};
 use crate::context::App;
@@ -45,6 +45,8 @@ pub struct ActorView {
     pub window: u8,
     /// Whether the callback counts as down.
     pub paced: bool,
+    /// Whether its latest attempt was answered with 410 or 413.
+    pub declining: bool,
     /// The class of the latest failure, unless a success has followed.
     pub last_error: Option<&'static str>,
     pub last_error_detail: Option<String>,
@@ -114,6 +116,7 @@ async fn view(app: &App, record: &Subscription, inspection: Inspection, waiting:
         retries,
         window: report.window,
         paced: report.is_down,
+        declining: report.is_declining,
         last_error: report.error.map(|error| error.latest.reason()),
         last_error_detail: report.error.map(|error| error.latest.to_string()),
         last_delivery_at: report.last_delivery_at.map(|at| at.to_string()),
@@ -190,11 +193,13 @@ pub async fn list_actors(
     });
     let registry = if operator.require_admin().is_ok() { registry(&app).await? } else { json!({}) };
     let (workspace, login, name) = (filter.workspace.clone(), filter.login.clone(), filter.name.clone());
+    let in_workspace = SourceFilter { workspace: workspace.clone(), health: None };
     let first_page = Paging { limit: paging.limit, cursor: None };
-    let listeners = listeners::list(&app, &operator, &ListenerFilter { workspace, login, name }, &first_page).await?;
+    let listeners =
+        listeners::list(&app, &operator, &ListenerFilter { workspace, login, name, health: None }, &first_page).await?;
     Ok(Json(Actors {
         listeners: listeners.data,
-        sources: sources::list(&app, &state, operator.narrow(filter.workspace.as_deref())?, &first_page).await?.data,
+        sources: sources::list(&app, &state, &operator, &in_workspace, &first_page).await?.data,
         registry,
         streams: streams.collect(),
         data: views(&app, &data, RETRIES_SHOWN.1).await?.into_iter().flatten().collect(),

@@ -1,23 +1,22 @@
 //! Stored events, and the trace of each: whom it matched, and every attempt.
 
-use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use actix_web::web::{Data, Json, Path, Payload, Query};
 use actix_web::{HttpRequest, HttpResponse, get, post};
+use rookery_actors::model::catalog::is_own_type;
 use rookery_actors::model::cursor::Position;
 use rookery_actors::model::event::{Event, EventId};
-use rookery_actors::model::history::{Entry, Verdict};
+use rookery_actors::model::history::Verdict;
 use rookery_actors::model::json::excerpt;
-use rookery_actors::model::subscription::SubscriptionId;
-use rookery_actors::router::{Command, Reply};
 use rookery_actors::store::Order;
 use serde::{Deserialize, Serialize};
 use serde_json::value::RawValue;
 use utoipa::{IntoParams, ToSchema};
 
+use super::deliveries::{self, DELIVERIES, Delivery};
 use super::derivations::{self, Derived};
-use super::explain::{Explanation, explain, selector_if_own};
+use super::explain::{Explanation, explain};
 use super::handovers::{self, Handover};
 use super::keys::InWorkspace;
 use super::{Operator, Page, Paging};
@@ -31,14 +30,12 @@ const SCANNED: usize = 50_000;
 const SCANNED_BYTES: usize = 256 * 1024 * 1024;
 /// How many events with one id are listed.
 const NAMESAKES: usize = 200;
-/// How many of an event's deliveries a trace lists.
-const DELIVERIES: usize = 1000;
 
 #[derive(Default, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
 pub struct EventFilter {
     pub workspace: Option<String>,
-    /// An event type.
+    /// An event type. A list has Rookery's own events only if it names their type.
     pub name: Option<String>,
 }
 
@@ -109,60 +106,6 @@ pub struct Trace {
     pub explanation: Option<Explanation>,
 }
 
-#[derive(Serialize, ToSchema)]
-pub struct Delivery {
-    pub subscription: String,
-    /// `delivered`, `pending`, `retrying`, `given_up`, `declined`, `too_large`, `expired`, `stale`, `dropped`,
-    /// `damaged`, `skipped`, `own_event`, or `settled` where the history no longer says how it ended.
-    pub status: &'static str,
-    pub attempts: Vec<AttemptView>,
-}
-
-#[derive(Serialize, ToSchema)]
-pub struct AttemptView {
-    pub at: String,
-    /// The HTTP status, if there was an answer.
-    pub status: Option<u16>,
-    pub duration_ms: u32,
-    /// The class of the failure.
-    pub error: Option<&'static str>,
-    pub detail: Option<String>,
-    pub redelivery: bool,
-}
-
-impl Delivery {
-    /// `entries` are those of one subscription and event, oldest first.
-    pub fn new(subscription: SubscriptionId, entries: &[Entry], is_active: bool) -> Self {
-        let attempt = |entry: &Entry| {
-            let answer = entry.answer?;
-            let failure = answer.map_or_else(Some, |status| {
-                (entry.verdict != Verdict::Delivered).then_some(rookery_actors::model::failure::Failure::Status(status))
-            });
-            let (error, detail) = (failure.map(|failure| failure.reason()), failure.map(|failure| failure.to_string()));
-            Some(AttemptView {
-                at: entry.at.to_string(),
-                status: answer.ok(),
-                duration_ms: entry.took_ms,
-                error,
-                detail,
-                redelivery: entry.is_redelivery,
-            })
-        };
-        let verdict = entries
-            .iter()
-            .find(|entry| entry.verdict == Verdict::Delivered)
-            .or(entries.last())
-            .map(|entry| entry.verdict);
-        let status = match verdict {
-            None | Some(Verdict::Failed) if !is_active => Verdict::Dropped.name(),
-            None => "pending",
-            Some(Verdict::Failed) => "retrying",
-            Some(verdict) => verdict.name(),
-        };
-        Self { subscription: subscription.to_string(), status, attempts: entries.iter().filter_map(attempt).collect() }
-    }
-}
-
 impl EventFilter {
     fn name(&self) -> Option<&str> {
         self.name.as_deref().filter(|name| !name.is_empty())
@@ -185,7 +128,8 @@ pub async fn list(
         ..=paging.cursor::<Position>()?.map_or(bounds.head, |last| last.saturating_sub(1).min(bounds.head));
     let positions: Vec<_> = match workspace {
         Some(workspace) => {
-            let names = filter.names(app).await?;
+            let mut names = filter.names(app).await?;
+            names.retain(|name| filter.name().is_some() || !is_own_type(name));
             let keys: Vec<_> = names.iter().map(|name| rookery_actors::model::key::of_type(workspace, name)).collect();
             log.search(&keys, range, Order::NewestFirst, paging.limit() + 1).await?
         }
@@ -198,7 +142,7 @@ pub async fn list(
         }
         let is_wanted = |event: &Arc<Event>| {
             workspace.is_none_or(|workspace| workspace == event.workspace)
-                && filter.name().is_none_or(|name| name == event.name)
+                && filter.name().map_or(!is_own_type(&event.name), |name| name == event.name)
         };
         let event = log.get(position).await?.inspect(|event| bytes += event.data.len());
         data.extend(event.filter(is_wanted).as_deref().map(EventView::from));
@@ -250,34 +194,17 @@ pub async fn find(app: &App, operator: &Operator, id: &str, filter: &EventFilter
     }
 }
 
-/// The event's history for each subscription that has some, or that it was routed to.
-pub async fn history(app: &App, event: &Event) -> Result<BTreeMap<SubscriptionId, Vec<Entry>>, Problem> {
-    app.router.commands.gather_history().await;
-    let mut by_subscription = BTreeMap::<_, Vec<_>>::new();
-    for entry in app.router.reader().log.history(event.position..=event.position, false).await?.0 {
-        by_subscription.entry(entry.subscription).or_default().push(entry);
-    }
-    for reply in app.router.commands.ask_all(Command::Matching(event.position, DELIVERIES)).await? {
-        if let Reply::Ids(ids) = reply {
-            ids.into_iter().for_each(|id| _ = by_subscription.entry(id).or_default());
-        }
-    }
-    Ok(by_subscription)
-}
-
 pub async fn trace(
     app: &App,
     operator: &Operator,
     event: &Event,
     subscription: Option<&str>,
 ) -> Result<Trace, Problem> {
-    let history = history(app, event).await?;
+    let (history, is_complete) = deliveries::history(app, event).await?;
     let mut ordered: Vec<_> = history.iter().collect();
     ordered.sort_by_key(|(_, entries)| entries.last().is_some_and(|entry| entry.verdict == Verdict::Delivered));
-    let mut deliveries = Vec::new();
-    for (id, entries) in ordered.into_iter().take(DELIVERIES) {
-        deliveries.push(delivery(app, *id, event, entries).await?);
-    }
+    let listed = ordered.into_iter().take(DELIVERIES);
+    let deliveries = super::views(listed, |(id, entries)| deliveries::of(app, *id, event, entries)).await?;
     let explanation = match subscription.map(str::trim).filter(|id| !id.is_empty()) {
         Some(id) => Some(explain(app, operator, event, id, &history).await?),
         None => None,
@@ -289,42 +216,13 @@ pub async fn trace(
         data,
         deliveries,
         delivery_count: history.len(),
-        is_complete: history.len() < DELIVERIES,
+        is_complete,
         listeners,
         listeners_complete,
         origins: derivations::origins(app, event).await?,
         derived: derivations::derived(app, event).await?,
         explanation,
     })
-}
-
-pub async fn delivery(app: &App, id: SubscriptionId, event: &Event, entries: &[Entry]) -> Result<Delivery, Problem> {
-    let is_open = entries.last().is_none_or(|entry| entry.verdict == Verdict::Failed);
-    let is_for_it = |start| start < event.position || entries.last().is_some_and(|entry| entry.is_redelivery);
-    let record = if is_open { app.router.state().subscription(id).await? } else { None };
-    let mut delivery = Delivery::new(
-        id,
-        entries,
-        record.as_ref().is_some_and(|record| {
-            record.status == rookery_actors::model::subscription::Status::Active && is_for_it(record.start)
-        }),
-    );
-    // The history can lack a success that was dropped to make room, or lost in a crash.
-    if matches!(delivery.status, "pending" | "retrying")
-        && !event.is_test
-        && entries.iter().all(|entry| !entry.is_redelivery)
-    {
-        let watermark = app.router.commands.inspect(id, 0).await?.map_or(0, |inspection| inspection.report.watermark);
-        delivery.status = if watermark >= event.position { "settled" } else { delivery.status };
-    }
-    if let Some(record) = record {
-        if delivery.status == Verdict::Dropped.name() && record.pause.has_skipped(event.position) {
-            delivery.status = "skipped";
-        } else if delivery.status == "settled" && selector_if_own(app, &record, event).await?.is_some() {
-            delivery.status = "own_event";
-        }
-    }
-    Ok(delivery)
 }
 
 /// List recent events, newest first

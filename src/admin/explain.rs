@@ -1,22 +1,19 @@
 //! Answers "why did this subscription or listener not get this event?".
 
-use std::collections::BTreeMap;
-
 use rookery_actors::model::event::Event;
-use rookery_actors::model::history::Entry;
 use rookery_actors::model::json::{excerpt, shorten};
 use rookery_actors::model::limits::BODY_BYTES;
 use rookery_actors::model::listener::Listener;
 use rookery_actors::model::selector::{Miss, Selector};
 use rookery_actors::model::subscription::{Status, Subscription, SubscriptionId};
 use rookery_actors::model::time::Moment;
-use rookery_actors::router::Ended;
+use rookery_actors::router::Ending;
 use rookery_actors::subscription::Report;
 use serde::Serialize;
 use utoipa::ToSchema;
 
-use super::events::{Delivery, delivery};
-use super::{Operator, handovers, listeners, recent, subscriptions};
+use super::deliveries::{self, Delivery, History};
+use super::{Operator, handovers, listeners, past, subscriptions};
 use crate::context::App;
 use crate::web::problem::Problem;
 
@@ -42,7 +39,7 @@ pub async fn explain(
     operator: &Operator,
     event: &Event,
     text: &str,
-    history: &BTreeMap<SubscriptionId, Vec<Entry>>,
+    history: &History,
 ) -> Result<Explanation, Problem> {
     let Ok(id) = text.parse::<SubscriptionId>() else {
         let is_mistyped = |problem: &Problem| problem.status == 404 && text.starts_with("sub_");
@@ -57,7 +54,17 @@ pub async fn explain(
         Ok(Explanation { subscription: id.to_string(), reason: reason.into(), detail })
     };
     if let Some(entries) = history.get(&id) {
-        let delivery = delivery(app, id, event, entries).await?;
+        let delivery = deliveries::of(app, id, event, entries).await?;
+        if let Some(ending) = delivery.ending.as_deref().filter(|_| delivery.status == "dropped") {
+            let (Ending { at, reason: (reason, why), .. }, what) =
+                (ending, if ending.is_final { "ended" } else { "was suspended" });
+            let reason = match reason.as_str() {
+                _ if !delivery.attempts.is_empty() => "dropped",
+                "access_lost" if !ending.is_final => "suspended",
+                reason => reason,
+            };
+            return say((reason, format!("It matched, but {what} at {at}, before the event was delivered. {why}")));
+        }
         if delivery.status == "own_event"
             && let Some(selector) =
                 selector_if_own(app, &*subscriptions::find(app, operator, text).await?, event).await?
@@ -77,8 +84,9 @@ pub async fn explain(
     }
     let record = match subscriptions::find(app, operator, text).await {
         Err(problem) if problem.status == 404 => {
-            let ended = recent::ended(app, operator.workspace(), Some(id), 1).await?.pop();
-            let Ended { workspace, name, arguments, start, at, reason: (reason, why), .. } = ended.ok_or(problem)?;
+            let ended =
+                past::of(app, id).await?.into_iter().find(|ended| ended.is_final && operator.sees(&ended.workspace));
+            let Ending { workspace, name, arguments, start, at, reason: (reason, why), .. } = ended.ok_or(problem)?;
             return say(match mismatch(app, event, &workspace, &name, &arguments) {
                 Some(answer) => answer,
                 None if event.position <= start => {
@@ -88,7 +96,7 @@ pub async fn explain(
                     &reason,
                     format!("It had ended at {at}, before the event was accepted at {}. {why}", event.accepted_at),
                 ),
-                None => (&reason, format!("It matched, but ended at {at}, and no attempt is on record. {why}")),
+                None => (&reason, format!("It has ended at {at}, and no attempt is on record. {why}")),
             });
         }
         found => found?,
@@ -104,21 +112,27 @@ pub async fn explain(
     } else if subscriptions::status(app, &record).await? == "held" {
         return say(("held", format!("It is held. {}", subscriptions::HELD)));
     }
+    let login =
+        app.router.directory().login_name(&record.login).await?.map_or(record.login.to_string(), |name| excerpt(&name));
+    let was_suspended =
+        |ending: &Ending| !ending.is_final && ending.end < event.position && ending.reason.0 != Ending::SKIPPED;
+    let cause =
+        past::of(app, id).await?.into_iter().find(was_suspended).map(|ending| ending.reason.1).unwrap_or_default();
     say(match (&record.status, app.router.directory().login(&record.login).await?) {
         (Status::Suspended, None) => {
-            ("login_revoked", format!("It is suspended, because its login {} was revoked.", record.login))
+            ("login_revoked", format!("It is suspended, because its login {login} was revoked."))
         }
         (Status::Suspended, Some(_)) => (
             "suspended",
             format!(
-                "It is suspended, because its login {} lacks the scope for {}, or is pinned to other values.",
-                record.login, record.name
+                "It is suspended, because its login {login} lacks the scope for {}, or is pinned to other values.",
+                record.name
             ),
         ),
         _ if record.created_at < event.accepted_at => (
             "suspended",
             format!(
-                "It was suspended after the event was accepted at {}, or at that time, and has taken only new events since.",
+                "It was suspended when the event was accepted at {}, and has taken only new events since. {cause}",
                 event.accepted_at
             ),
         ),

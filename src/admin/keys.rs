@@ -25,6 +25,9 @@ pub struct Created {
     pub id: String,
     /// Shown only here.
     pub key: String,
+    /// For a login: what is likely a mistake.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    pub warnings: Vec<String>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -54,7 +57,7 @@ pub async fn create(app: &App, operator: &Operator, kind: KeyKind, new: NewKey) 
     }
     let (record, key) = Key::new(kind, &new.name, workspace);
     app.router.directory().put(&record).await?;
-    Ok(Created { id: record.id, key })
+    Ok(Created { id: record.id, key, warnings: Vec::new() })
 }
 
 pub async fn list(

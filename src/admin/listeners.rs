@@ -3,7 +3,6 @@
 use actix_web::http::StatusCode;
 use actix_web::web::{Data, Json, Path, Payload, Query};
 use actix_web::{HttpRequest, HttpResponse, delete, get, post};
-use futures_util::{StreamExt, TryStreamExt, stream};
 use rookery_actors::model::count::Count;
 use rookery_actors::model::cursor::Position;
 use rookery_actors::model::json::excerpt;
@@ -25,6 +24,11 @@ use crate::web::problem::Problem;
 /// How far a listener's events are counted: when asked alone, and in a page of listeners.
 const COUNTED: (usize, usize) = (10_000, 100);
 const GIVEN_UP_SHOWN: usize = 200;
+/// A listener is behind once an event has waited this long.
+const BEHIND_AFTER: std::time::Duration = std::time::Duration::from_secs(60);
+/// How many listeners one page looks at for their health.
+const EXAMINED: usize = 2000;
+pub const HEALTHS: [&str; 5] = ["healthy", "failing", "behind", "throttled", "paused"];
 
 #[derive(Default, Deserialize, IntoParams)]
 #[into_params(parameter_in = Query)]
@@ -34,6 +38,8 @@ pub struct ListenerFilter {
     pub login: Option<String>,
     /// An event type.
     pub name: Option<String>,
+    /// `healthy`, `failing`, `behind`, `throttled` or `paused`. A page can then be short, and still have a next.
+    pub health: Option<String>,
 }
 
 #[derive(Serialize, ToSchema)]
@@ -48,6 +54,9 @@ pub struct ListenerView {
     /// `listening`, `retrying`, `paused`, `throttled` by its login's `wakes_per_hour`, `away` while no client holds it, or `suspended` while its login or the catalog
     /// does not allow one of its types.
     pub status: &'static str,
+    /// `healthy`; `failing` while it is retrying or suspended, or has events that it gave up; `behind` once an event
+    /// has waited for a minute; `throttled`; or `paused`.
+    pub health: &'static str,
     /// Why it is retrying, throttled or suspended.
     pub detail: Option<String>,
     /// Events that are still to be handed over.
@@ -101,6 +110,32 @@ fn given_up(event: &SetAside) -> Option<(Position, &Failure)> {
     event.given_up.as_ref().filter(|_| !event.is_queued).map(|failure| (event.position, failure))
 }
 
+async fn health(app: &App, listener: &Listener) -> Result<&'static str, Problem> {
+    if listener.pause.is_on {
+        return Ok("paused");
+    }
+    let set_aside = app.router.directory().list(&[tag::listener(&listener.id)], "", COUNTED.1).await?;
+    let has_failed = listener.failure.is_some() || set_aside.iter().any(|event| given_up(event).is_some());
+    let Some(selectors) = selectors(app, listener).await?.ok().filter(|_| !has_failed) else { return Ok("failing") };
+    Ok(
+        match (
+            app.router.listeners.next_event(listener, &selectors).await?,
+            listener.wakes_left(&selectors, Moment::now()),
+        ) {
+            (Some(_), Some((0, _))) => "throttled",
+            (Some(next), _) if Moment::now().since(next.accepted_at) > BEHIND_AFTER => "behind",
+            _ => "healthy",
+        },
+    )
+}
+
+/// The listeners with these tags from after the id `after`, each with its health, and the cursor for the rest.
+pub async fn examined(app: &App, tags: &[String], after: &str) -> Result<Page<(Listener, &'static str)>, Problem> {
+    let data: Vec<Listener> = app.router.directory().list(tags, after, EXAMINED).await?;
+    let page = Page { next_cursor: data.get(EXAMINED - 1).map(|last| last.id.clone()), data };
+    page.try_map(async |listener| health(app, &listener).await.map(|health| (listener, health))).await
+}
+
 async fn view(app: &App, listener: Listener, is_held: bool, most: usize) -> Result<ListenerView, Problem> {
     let directory = app.router.directory();
     let selectors = selectors(app, &listener).await?;
@@ -126,6 +161,7 @@ async fn view(app: &App, listener: Listener, is_held: bool, most: usize) -> Resu
         None => None,
     };
     Ok(ListenerView {
+        health: health(app, &listener).await?,
         id: listener.id,
         name: listener.name,
         workspace: listener.workspace,
@@ -158,17 +194,28 @@ pub async fn list(
     tags.extend(filter.login.as_deref().filter(|login| !login.is_empty()).map(tag::owner));
     tags.extend(filter.name.as_deref().filter(|name| !name.is_empty()).map(tag::event_type));
     let after = paging.cursor.as_deref().unwrap_or_default();
-    let listeners: Vec<Listener> = app.router.directory().list(&tags, after, paging.limit() + 1).await?;
-    let Page { data, next_cursor } = paging.page(listeners, |listener| listener.id.clone(), Some);
+    let (listeners, rest) = match filter.health.as_deref().filter(|health| !health.is_empty()) {
+        None => (app.router.directory().list(&tags, after, paging.limit() + 1).await?, None),
+        Some(wanted) if HEALTHS.contains(&wanted) => {
+            let Page { data, next_cursor } = examined(app, &tags, after).await?;
+            (
+                data.into_iter().filter(|(_, health)| *health == wanted).map(|(listener, _)| listener).collect(),
+                next_cursor,
+            )
+        }
+        Some(_) => return Err(Problem::bad_request(format!("`health` is one of {}.", HEALTHS.join(", ")))),
+    };
+    let Page { data, next_cursor } = paging.page(listeners, |listener: &Listener| listener.id.clone(), Some);
+    let next_cursor = next_cursor.or(rest);
     if data.is_empty() {
         return Ok(Page { data: Vec::new(), next_cursor });
     }
     let held = app.router.listeners.held(data.iter().map(|listener| listener.id.clone()).collect()).await?;
-    let views = stream::iter(data).map(|listener| {
+    let views = super::views(data, |listener| {
         let is_held = held.contains(&listener.id);
         view(app, listener, is_held, COUNTED.1)
     });
-    Ok(Page { data: views.buffered(8).try_collect().await?, next_cursor })
+    Ok(Page { data: views.await?, next_cursor })
 }
 
 /// By its id, or by its name where no other has that.

@@ -15,13 +15,14 @@ use serde_json::Value;
 use utoipa::{IntoParams, ToSchema};
 
 use super::keys::Created;
-use super::{Operator, Page, Paging, check_name};
+use super::{Operator, Page, Paging, check_name, search, warnings};
 use crate::config::check_tenant;
 use crate::context::App;
 use crate::keys::{Key, KeyKind};
 use crate::web::problem::Problem;
 
 const MOST_ACTORS: usize = 100;
+pub const NO_PARENT: &str = "none";
 
 #[derive(Deserialize, ToSchema)]
 #[serde(deny_unknown_fields)]
@@ -90,10 +91,13 @@ pub struct LoginView {
     pub subject: Option<String>,
     pub client: Option<String>,
     pub created_at: String,
+    /// What is likely a mistake, such as a scope or a pin that no type has.
+    pub warnings: Vec<String>,
 }
 
-impl From<Login> for LoginView {
-    fn from(login: Login) -> Self {
+impl LoginView {
+    pub fn of(app: &App, login: Login) -> Self {
+        let warnings = warnings::of(app, &login);
         let Login {
             id,
             name,
@@ -124,6 +128,7 @@ impl From<Login> for LoginView {
             subject,
             client: client.map(|client| client.name),
             created_at: created_at.to_string(),
+            warnings,
         }
     }
 }
@@ -133,6 +138,17 @@ impl From<Login> for LoginView {
 pub struct LoginFilter {
     pub workspace: Option<String>,
     pub subject: Option<String>,
+    /// Text to find in the name, id, client, subject or workspace. A page can then be short, and still have a next.
+    pub search: Option<String>,
+    /// A login's id, for its OAuth grants. `none` leaves all grants out.
+    pub parent: Option<String>,
+}
+
+#[derive(Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct SubjectFilter {
+    workspace: Option<String>,
+    subject: Option<String>,
 }
 
 fn checked_scopes(mut scopes: Vec<String>) -> Result<Vec<String>, Problem> {
@@ -150,10 +166,12 @@ fn checked_scopes(mut scopes: Vec<String>) -> Result<Vec<String>, Problem> {
 fn check_wake_rules(acts_as: Option<&[String]>, wakes_per_hour: Option<u32>) -> Result<(), Problem> {
     let is_name = |name: &String| (1..=200).contains(&name.len());
     if acts_as.is_some_and(|names| names.len() > MOST_ACTORS || !names.iter().all(is_name)) {
-        return Err(Problem::unprocessable(format!("`acts_as` takes up to {MOST_ACTORS} names of 1 to 200 bytes.")));
+        return Err(Problem::unprocessable(format!(
+            "A login acts as up to {MOST_ACTORS} names of 1 to 200 bytes (acts_as)."
+        )));
     } else if wakes_per_hour.is_some_and(|wakes| !(1..=MOST_WAKES_PER_HOUR).contains(&wakes)) {
         return Err(Problem::unprocessable(format!(
-            "`wakes_per_hour` must be 1 to {MOST_WAKES_PER_HOUR}, or null for no limit. To stop a webhook or listener, pause it."
+            "Give 1 to {MOST_WAKES_PER_HOUR} wakes an hour (wakes_per_hour), or none for no limit. To stop a webhook or listener, pause it."
         )));
     }
     Ok(())
@@ -188,7 +206,7 @@ pub async fn create(app: &App, operator: &Operator, new: NewLogin) -> Result<Cre
     };
     let directory = app.router.directory();
     tokio::try_join!(directory.put(&record), directory.put(&login))?;
-    Ok(Created { id: login.id, key })
+    Ok(Created { warnings: warnings::of(app, &login), id: login.id, key })
 }
 
 pub async fn list(
@@ -200,37 +218,32 @@ pub async fn list(
     let tags = [
         ("workspace", operator.narrow(filter.workspace.as_deref())?),
         ("subject", filter.subject.as_deref().filter(|subject| !subject.is_empty())),
+        ("parent", filter.parent.as_deref().filter(|parent| !["", NO_PARENT].contains(parent))),
     ];
     let tags: Vec<_> = tags.into_iter().filter_map(|(name, value)| Some(format!("{name}:{}", value?))).collect();
     let directory = app.router.directory();
-    let logins: Vec<Login> =
-        directory.list(&tags, paging.cursor.as_deref().unwrap_or_default(), paging.limit() + 1).await?;
-    let Page { data: logins, next_cursor } = paging.page(logins, |login| login.id.clone(), Some);
+    let text = search::wanted(filter.search.as_deref()).unwrap_or_default();
+    let is_wanted = |Login { id, name, workspace, subject, client, parent, .. }: &Login| {
+        let client = client.as_ref().map_or("", |client| &client.name);
+        (parent.is_none() || filter.parent.as_deref() != Some(NO_PARENT))
+            && search::mentions(&[name, id, client, subject.as_deref().unwrap_or_default(), workspace], &text)
+    };
+    let Page { data: logins, next_cursor } = search::records(app, &tags, paging, is_wanted).await?;
     let mut data = Vec::new();
     for login in logins {
-        data.extend(directory.effective(login).await?.map(LoginView::from));
+        data.extend(directory.effective(login).await?.map(|login| LoginView::of(app, login)));
     }
     Ok(Page { data, next_cursor })
 }
 
-async fn find(app: &App, operator: &Operator, id: &str) -> Result<Login, Problem> {
+pub async fn find(app: &App, operator: &Operator, id: &str) -> Result<Login, Problem> {
     let login = app.router.directory().login(id).await?.filter(|login| operator.sees(&login.workspace));
     login.ok_or_else(|| {
-        Problem::not_found(format!("There is no login with the id {}; GET /api/logins shows the ids.", excerpt(id)))
+        Problem::not_found(format!(
+            "There is no login with the id {}; it may have been revoked. The list of logins shows the ids.",
+            excerpt(id)
+        ))
     })
-}
-
-/// A pin that no type takes is a mistake, and would end all of the login's subscriptions.
-fn check_pins(app: &App, pins: &Pins) -> Result<(), Problem> {
-    let catalog = app.router.catalog();
-    let is_known =
-        |name: &str| catalog.types().iter().flat_map(|kind| kind.filters()).any(|filter| filter.name == name);
-    match pins.keys().find(|name| !is_known(name)) {
-        Some(name) => {
-            Err(Problem::unprocessable(format!("No event type has the filter {}; nothing was changed.", excerpt(name))))
-        }
-        None => Ok(()),
-    }
 }
 
 pub async fn change(app: &App, operator: &Operator, id: &str, change: LoginChange) -> Result<LoginView, Problem> {
@@ -247,7 +260,7 @@ pub async fn change(app: &App, operator: &Operator, id: &str, change: LoginChang
             "A grant has the pins of its key's login; change those of {parent}."
         )));
     }
-    only.iter().try_for_each(|pins| check_pins(app, pins))?;
+    let asked = scopes.clone().unwrap_or_default();
     let apply = move |mut login: Login| {
         acts_as.iter().for_each(|names| login.set_acts_as(names.clone(), Moment::now()));
         Login {
@@ -259,7 +272,11 @@ pub async fn change(app: &App, operator: &Operator, id: &str, change: LoginChang
         }
     };
     app.router.logins.change(id, move |login| login.map(&apply)).await?;
-    Ok(find(app, operator, id).await?.into())
+    let login = find(app, operator, id).await?;
+    let beyond = warnings::beyond_parent(&login, &asked);
+    let mut view = LoginView::of(app, login);
+    view.warnings.splice(..0, beyond);
+    Ok(view)
 }
 
 pub async fn revoke(app: &App, operator: &Operator, id: &str) -> Result<(), Problem> {
@@ -328,12 +345,12 @@ pub async fn revoke_login(app: Data<App>, operator: Operator, id: Path<String>) 
 }
 
 /// Revoke every login of an external issuer's subject, and refuse all its tokens issued until now
-#[utoipa::path(tag = "logins", params(LoginFilter), responses((status = 204)))]
+#[utoipa::path(tag = "logins", params(SubjectFilter), responses((status = 204)))]
 #[delete("/api/logins")]
 pub async fn revoke_subject(
     app: Data<App>,
     operator: Operator,
-    filter: Query<LoginFilter>,
+    filter: Query<SubjectFilter>,
 ) -> Result<HttpResponse, Problem> {
     let subject = filter.subject.as_deref().filter(|subject| !subject.is_empty());
     let subject = subject

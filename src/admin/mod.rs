@@ -1,7 +1,9 @@
 //! The operator's routes, and what they share: who is asking, and pages of lists.
 
 pub mod actions;
+pub mod attention;
 pub mod debug;
+pub mod deliveries;
 mod derivations;
 pub mod events;
 mod explain;
@@ -9,17 +11,22 @@ mod handovers;
 pub mod keys;
 pub mod listeners;
 pub mod logins;
+pub mod past;
 pub mod pauses;
-pub mod recent;
+pub mod refusals;
+pub mod sample;
+pub mod search;
 pub mod sources;
 pub mod subscriptions;
 mod system;
+mod warnings;
 
 use actix_web::dev::Payload;
 use actix_web::web::ServiceConfig;
 use actix_web::{FromRequest, HttpRequest};
 use async_trait::async_trait;
 use futures_util::future::LocalBoxFuture;
+use futures_util::{StreamExt, TryStreamExt, stream};
 use prometheus_client::registry::Registry;
 use rookery_actors::model::json::excerpt;
 use rookery_actors::store::StoreResult;
@@ -73,8 +80,9 @@ handlers![
     keys::list_operator_keys,
     keys::delete_operator_key,
     subscriptions::list_subscriptions,
-    recent::list_ended,
-    recent::list_refusals,
+    past::list_ended,
+    refusals::list_refusals,
+    attention::list_concerns,
     subscriptions::delete_subscription,
     actions::retry_now,
     actions::redeliver,
@@ -190,6 +198,12 @@ impl Paging {
             .transpose()
     }
 
+    /// For a list that is short and in memory, whose cursor is simply the place in it.
+    pub fn by_place<T>(&self, rows: impl Iterator<Item = T>) -> Result<Page<T>, Problem> {
+        let rows = rows.zip(1usize..).skip(self.cursor()?.unwrap_or(0)).take(self.limit() + 1).collect();
+        Ok(self.page(rows, |(_, place)| place.to_string(), |(row, _)| Some(row)))
+    }
+
     /// Makes a page from rows that were read with `limit() + 1`. `view` may leave some out.
     pub fn page<T, V>(
         &self,
@@ -212,9 +226,26 @@ pub struct Page<T> {
     pub next_cursor: Option<String>,
 }
 
+impl<T> Page<T> {
+    pub async fn try_map<V, F: Future<Output = Result<V, Problem>>>(
+        self,
+        view: impl FnMut(T) -> F,
+    ) -> Result<Page<V>, Problem> {
+        Ok(Page { data: views(self.data, view).await?, next_cursor: self.next_cursor })
+    }
+}
+
+/// Each view may read the store, so several are made at once.
+pub async fn views<T, V, F: Future<Output = Result<V, Problem>>>(
+    rows: impl IntoIterator<Item = T>,
+    view: impl FnMut(T) -> F,
+) -> Result<Vec<V>, Problem> {
+    stream::iter(rows).map(view).buffered(8).try_collect().await
+}
+
 pub fn check_name(name: &str) -> Result<(), Problem> {
     if name.trim().is_empty() || name.len() > 200 {
-        Err(Problem::unprocessable("`name` must be 1 to 200 bytes."))
+        Err(Problem::unprocessable("Give a name of 1 to 200 bytes."))
     } else {
         Ok(())
     }

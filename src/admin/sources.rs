@@ -6,14 +6,15 @@ use actix_web::get;
 use actix_web::web::{Data, Json, Query};
 use rookery_actors::model::time::Moment;
 use rookery_actors::router::{Command, Reply, SourceStatus};
-use serde::Serialize;
-use utoipa::ToSchema;
+use serde::{Deserialize, Serialize};
+use utoipa::{IntoParams, ToSchema};
 
-use super::keys::InWorkspace;
 use super::{Operator, Page, Paging};
 use crate::context::App;
 use crate::sources;
 use crate::web::problem::Problem;
+
+pub const HEALTHS: [&str; 3] = ["healthy", "failing", "waiting"];
 
 #[derive(Serialize, ToSchema)]
 pub struct SourceView {
@@ -83,17 +84,19 @@ fn configured(state: &sources::State) -> Vec<Named> {
     pushed.chain(fetched).collect()
 }
 
+#[derive(Default, Deserialize, IntoParams)]
+#[into_params(parameter_in = Query)]
+pub struct SourceFilter {
+    pub workspace: Option<String>,
+    /// `healthy`, `failing` or `waiting`.
+    pub health: Option<String>,
+}
+
 /// By name.
-pub async fn list(
-    app: &App,
-    state: &sources::State,
-    workspace: Option<&str>,
-    paging: &Paging,
-) -> Result<Page<SourceView>, Problem> {
-    let (mut all, after) = (configured(state), paging.cursor::<String>()?.unwrap_or_default());
-    all.retain(|source| source.name > after && (workspace.is_none() || source.workspace.as_deref() == workspace));
+pub async fn all(app: &App, state: &sources::State, workspace: Option<&str>) -> Result<Vec<SourceView>, Problem> {
+    let mut all = configured(state);
+    all.retain(|source| workspace.is_none() || source.workspace.as_deref() == workspace);
     all.sort_by(|a, b| a.name.cmp(&b.name));
-    all.truncate(paging.limit() + 1);
     let mut statuses = HashMap::<String, SourceStatus>::new();
     if !all.is_empty() {
         for reply in app.router.commands.ask_all(Command::Sources).await? {
@@ -103,20 +106,37 @@ pub async fn list(
     }
     let with_status = |source: Named| {
         let status = statuses.remove(&source.name).unwrap_or_default();
-        Some(view(source, status))
+        view(source, status)
     };
-    Ok(paging.page(all, |source| source.name.clone(), with_status))
+    Ok(all.into_iter().map(with_status).collect())
+}
+
+pub async fn list(
+    app: &App,
+    state: &sources::State,
+    operator: &Operator,
+    filter: &SourceFilter,
+    paging: &Paging,
+) -> Result<Page<SourceView>, Problem> {
+    let (health, after) =
+        (filter.health.as_deref().filter(|health| !health.is_empty()), paging.cursor::<String>()?.unwrap_or_default());
+    if health.is_some_and(|health| !HEALTHS.contains(&health)) {
+        return Err(Problem::bad_request(format!("`health` is one of {}.", HEALTHS.join(", "))));
+    }
+    let mut all = all(app, state, operator.narrow(filter.workspace.as_deref())?).await?;
+    all.retain(|source| source.name > after && health.is_none_or(|health| health == source.health));
+    Ok(paging.page(all, |source| source.name.clone(), Some))
 }
 
 /// List the sources of the configuration, with each one's last look, event and error
-#[utoipa::path(tag = "ingest", params(InWorkspace, Paging), responses((status = 200, body = Page<SourceView>)))]
+#[utoipa::path(tag = "ingest", params(SourceFilter, Paging), responses((status = 200, body = Page<SourceView>)))]
 #[get("/api/sources")]
 pub async fn list_sources(
     app: Data<App>,
     state: Data<sources::State>,
     operator: Operator,
-    filter: Query<InWorkspace>,
+    filter: Query<SourceFilter>,
     paging: Query<Paging>,
 ) -> Result<Json<Page<SourceView>>, Problem> {
-    list(&app, &state, operator.narrow(filter.workspace.as_deref())?, &paging).await.map(Json)
+    list(&app, &state, &operator, &filter, &paging).await.map(Json)
 }

@@ -39,7 +39,7 @@ pub async fn reload_catalog(app: Data<App>, state: Data<State>, operator: Operat
         Ok(error) => error.into(),
         Err(error) => Problem::unprocessable(format!("The old catalog stays in force, because {error:#}")),
     })?;
-    let held = app.router.subscriptions.held().await?;
+    let held = app.router.subscriptions.held(None).await?;
     Ok(Json(json!({ "changed": changed, "types": app.router.catalog().types().len(), "held": held })))
 }
 

@@ -12,8 +12,9 @@ use serde::{Deserialize, Serialize};
 use url::Url;
 
 use super::sessions::Code;
-use super::{check_typed_key, clients, login_of_key, metadata, scopes};
+use super::{check_typed_key, clients, known_scopes, login_of_key, metadata, scopes};
 use crate::context::App;
+use crate::keys::KeyKind;
 use crate::web::page;
 use crate::web::page::Form;
 use crate::web::problem::Problem;
@@ -49,7 +50,7 @@ struct Consent<'a> {
 fn meaning(app: &App, scope: &str) -> String {
     let catalog = app.router.catalog();
     let names: Vec<_> =
-        catalog.types().iter().filter(|kind| kind.scope == scope).map(|kind| kind.name.as_str()).collect();
+        catalog.all_types().iter().filter(|kind| kind.scope == scope).map(|kind| kind.name.as_str()).collect();
     match (scope, &names[..]) {
         (WEBHOOK_SCOPE, _) => "Have events sent to it while you are away".into(),
         (_, []) => "Use this server's tools".into(),
@@ -127,10 +128,9 @@ async fn try_ask(app: &App, request: &HttpRequest) -> Result<HttpResponse, Probl
         );
     };
     // Clients add scopes such as openid by habit. One that names none of ours is offered them all.
-    let offered = scopes(app);
     let words = || query.all("scope").flat_map(str::split_whitespace);
     let is_named = |scope: &str| words().any(|word| word == scope || word.split(',').any(|part| part == scope));
-    let named: Vec<_> = offered.iter().filter(|scope| is_named(scope)).cloned().collect();
+    let named: Vec<_> = known_scopes(app).into_iter().filter(|scope| is_named(scope)).collect();
     let code = Code {
         session: String::new(),
         parent: String::new(),
@@ -140,7 +140,7 @@ async fn try_ask(app: &App, request: &HttpRequest) -> Result<HttpResponse, Probl
         redirect_uri: redirect.into(),
         challenge: challenge.into(),
         resource,
-        scopes: if named.is_empty() { offered } else { named },
+        scopes: if named.is_empty() { scopes(app) } else { named },
         expires_at: Moment::now() + PAGE_LIFETIME,
     };
     let browser = page::cookie(request, COOKIE)
@@ -175,14 +175,21 @@ async fn try_decide(app: &App, request: &HttpRequest, payload: Payload) -> Resul
     let chosen: Vec<_> =
         asked.code.scopes.iter().filter(|scope| form.all("scope").any(|chosen| chosen == *scope)).cloned().collect();
     let again = |status, error| show(app, &asked, form.get("ticket"), &chosen, status, error);
-    let Some(parent) = check_typed_key(app, request, login_of_key(app, form.get("key").trim())).await? else {
-        return again(StatusCode::UNAUTHORIZED, "That is not a login key of this server. It begins with rk_lgn_.");
+    let key = form.get("key").trim();
+    let Some(parent) = check_typed_key(app, request, login_of_key(app, key)).await? else {
+        let error = match KeyKind::Login.has_form_of(key) {
+            true => "This key has been revoked, or is not from this server. Ask the operator for a new one.",
+            false => "That is not a login key, or not all of one. It begins with rk_lgn_ and has 95 characters.",
+        };
+        return again(StatusCode::UNAUTHORIZED, error);
     };
     let scopes: Vec<_> = chosen.iter().filter(|scope| parent.holds(scope)).cloned().collect();
-    if scopes.is_empty() {
+    // Where a client asks for more than webhooks, those alone are of no use to it.
+    let reads = |scopes: &[String]| scopes.iter().any(|scope| scope != WEBHOOK_SCOPE);
+    if scopes.is_empty() || (reads(&asked.code.scopes) && !reads(&scopes)) {
         return again(
             StatusCode::UNPROCESSABLE_ENTITY,
-            "This key has none of the chosen scopes. Choose others, or ask the operator to add them.",
+            "This key has none of the chosen scopes that read events. Choose others, or ask the operator to add them.",
         );
     }
     let redirect = redirect_of(&asked)?;

@@ -179,7 +179,7 @@ fn login_from(app: &App, settings: &Jwt, claims: &Value) -> Result<Login, Proble
         .filter(|scope| rookery_actors::model::scope::is_scope(scope))
         .map(String::from)
         .collect();
-    if !settings.default_scopes.is_empty() && !super::scopes(app).iter().any(|ours| scopes.contains(ours)) {
+    if !settings.default_scopes.is_empty() && !super::known_scopes(app).iter().any(|ours| scopes.contains(ours)) {
         scopes.extend_from_slice(&settings.default_scopes);
     }
     let only =

@@ -14,7 +14,7 @@ use actix_web::HttpRequest;
 use actix_web::web::{Data, ServiceConfig};
 use rookery_actors::model::error::Chain;
 use rookery_actors::model::login::Login;
-use rookery_actors::model::scope::WEBHOOK_SCOPE;
+use rookery_actors::model::scope::{HEALTH_SCOPE, WEBHOOK_SCOPE};
 
 pub use self::jwt::Revocation;
 pub use self::metadata::{advertised_scopes, challenge, scope_challenge};
@@ -48,6 +48,11 @@ pub fn routes(routes: &mut ServiceConfig, app: &App) {
 }
 
 /// Every scope that means something here.
+pub fn known_scopes(app: &App) -> Vec<String> {
+    [scopes(app), vec![HEALTH_SCOPE.into()]].concat()
+}
+
+/// Those that a client is offered without naming them.
 pub fn scopes(app: &App) -> Vec<String> {
     let (catalog, mut seen) = (app.router.catalog(), std::collections::HashSet::new());
     let of_upstreams = app.config.endpoints.iter().flat_map(|endpoint| &endpoint.upstream_scopes).map(String::as_str);

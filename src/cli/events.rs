@@ -7,7 +7,7 @@ use awc::http::Method;
 use clap::{Args, Subcommand};
 use serde_json::{Value, json};
 
-use super::manage::{Admin, Listing};
+use super::manage::{Admin, Listing, Searching};
 use crate::agent::target;
 use crate::terminal::{cell, fields, json_line, printable, say, table};
 
@@ -42,7 +42,7 @@ pub enum Events {
         subscription: String,
     },
     /// List recently refused ingests and failed subscribes, with reasons
-    Refused(Listing),
+    Refused(Searching),
     /// Print an [[events]] block for a type that a source has sent and the catalog lacks
     Draft {
         /// The types [default: all that were lately ignored]
@@ -77,8 +77,9 @@ impl Admin {
                 })
                 .await
             }
-            Events::Refused(listing) => {
-                self.list("/api/refusals", &listing, &[], &["at", "count", "kind", "who", "detail"]).await
+            Events::Refused(Searching { listing, search }) => {
+                let columns = ["at", "count", "kind", "who", "eventId", "name", "detail"];
+                self.list("/api/refusals", &listing, &[("search", &search)], &columns).await
             }
             Events::Draft { names } => self.draft(&names).await,
         }
@@ -122,17 +123,23 @@ fn describe_trace(trace: &Value, text: &str) -> String {
             delivery["attempts"].as_array().filter(|attempts| !attempts.is_empty()).cloned().unwrap_or(vec![json!({})]);
         for mut row in attempts {
             (row["subscription"], row["delivery"]) = (delivery["subscription"].clone(), delivery["status"].clone());
+            row["client"] = delivery["client"].clone();
+            if row["detail"].is_null() {
+                row["detail"] = delivery["detail"].clone();
+            }
             rows.push(row);
         }
     }
     let mut tables = Vec::new();
     if !rows.is_empty() {
-        tables.push(table(&rows, &["subscription", "delivery", "at", "status", "duration_ms", "detail"]));
+        tables.push(table(&rows, &["subscription", "client", "delivery", "at", "status", "duration_ms", "detail"]));
     }
     if let Some(listeners) = trace["listeners"].as_array().filter(|listeners| !listeners.is_empty()) {
         tables.push(table(listeners, &["listener", "name", "status", "detail"]));
     }
-    if tables.is_empty() {
+    if trace["deliveries_complete"] == false {
+        tables.push("More webhooks may have matched it than are known here.".into());
+    } else if tables.is_empty() {
         tables.push(
             "No webhook or listener matched it. To learn why not: rookery events explain EVENT_ID SUBSCRIPTION".into(),
         );

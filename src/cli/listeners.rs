@@ -23,6 +23,9 @@ pub enum Listeners {
         /// Only those to this event type
         #[arg(long)]
         name: Option<String>,
+        /// Only those of this health
+        #[arg(long, value_parser = crate::admin::listeners::HEALTHS)]
+        health: Option<String>,
     },
     /// Show one, by its id or name, with the events that it has given up
     Show { id: String },
@@ -36,11 +39,12 @@ pub enum Listeners {
 
 impl Admin {
     pub async fn listeners(&self, command: Option<Listeners>) -> Result<()> {
-        match command.unwrap_or(Listeners::List { listing: Listing::default(), login: None, name: None }) {
-            Listeners::List { listing, login, name } => {
-                let columns = ["id", "name", "workspace", "types", "status", "waiting", "given_up"];
+        match command.unwrap_or(Listeners::List { listing: Listing::default(), login: None, name: None, health: None })
+        {
+            Listeners::List { listing, login, name, health } => {
+                let columns = ["id", "name", "workspace", "types", "status", "health", "waiting", "given_up"];
                 let show = |rows: &[Value]| table(&rows.iter().map(readable).collect::<Vec<_>>(), &columns);
-                self.list_as(PATH, &listing, &[("login", &login), ("name", &name)], show).await
+                self.list_as(PATH, &listing, &[("login", &login), ("name", &name), ("health", &health)], show).await
             }
             Listeners::Show { id } => {
                 self.ask(Method::GET, &target(PATH, &[&id], &[]), &Value::Null, |listener, _| describe(listener)).await

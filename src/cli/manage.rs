@@ -24,6 +24,15 @@ pub struct Listing {
     cursor: Option<String>,
 }
 
+#[derive(Args)]
+pub struct Searching {
+    #[command(flatten)]
+    pub listing: Listing,
+    /// Only those that mention this text
+    #[arg(long)]
+    pub search: Option<String>,
+}
+
 #[derive(Subcommand)]
 pub enum Logins {
     /// List logins
@@ -33,6 +42,9 @@ pub enum Logins {
         /// Only those of this subject of the external issuer
         #[arg(long)]
         subject: Option<String>,
+        /// Only those that mention this text
+        #[arg(long)]
+        search: Option<String>,
     },
     /// Make a login, and print its key
     Create {
@@ -138,8 +150,8 @@ pub enum Subscriptions {
     },
     /// Show what a subscription's actor is doing
     Show { id: String },
-    /// List those that have ended lately, and why
-    Ended(Listing),
+    /// List those that have ended within the retention time, and why
+    Ended(Searching),
     /// Give its waiting retries an extra attempt now
     Retry { id: String },
     /// Send it one event again, or all that were given up since a time
@@ -246,6 +258,7 @@ impl Admin {
     /// Only the key goes to standard output, so that a script can take it.
     async fn create(&self, path: &str, body: &Value) -> Result<()> {
         self.act(path, body, |made| {
+            warn(made);
             eprintln!("Made {}. Its key is shown only now:", cell(&made["id"]));
             cell(&made["key"])
         })
@@ -268,12 +281,12 @@ impl Admin {
 
     pub async fn logins(&self, command: Option<Logins>) -> Result<()> {
         const PATH: &str = "/api/logins";
-        match command.unwrap_or(Logins::List { listing: Listing::default(), subject: None }) {
-            Logins::List { listing, subject } => {
+        match command.unwrap_or(Logins::List { listing: Listing::default(), subject: None, search: None }) {
+            Logins::List { listing, subject, search } => {
                 self.list(
                     PATH,
                     &listing,
-                    &[("subject", &subject)],
+                    &[("subject", &subject), ("search", &search)],
                     &["id", "name", "workspace", "client", "dialect", "only", "acts_as", "wakes_per_hour", "scopes"],
                 )
                 .await
@@ -311,12 +324,14 @@ impl Admin {
                     change["dialect"] = json!(Some(dialect).filter(|dialect| dialect != "auto"));
                 }
                 let describe = |login: &Value, _: &str| {
+                    warn(login);
                     fields(login, &["id", "name", "scopes", "only", "dialect", "acts_as", "wakes_per_hour"])
                 };
                 self.ask(Method::PATCH, &target(PATH, &[&id], &[]), &change, describe).await
             }
             Logins::Scopes { id, scopes } => {
                 self.ask(Method::PATCH, &target(PATH, &[&id], &[]), &json!({ "scopes": scopes }), |login, _| {
+                    warn(login);
                     fields(login, &["id", "name", "scopes"])
                 })
                 .await
@@ -367,9 +382,9 @@ impl Admin {
                 })
                 .await
             }
-            Subscriptions::Ended(listing) => {
-                self.list("/api/ended-subscriptions", &listing, &[], &["id", "name", "ended_at", "reason", "detail"])
-                    .await
+            Subscriptions::Ended(Searching { listing, search }) => {
+                let columns = ["id", "client", "login_name", "name", "ended_at", "reason", "detail"];
+                self.list("/api/ended-subscriptions", &listing, &[("search", &search)], &columns).await
             }
             Subscriptions::Retry { id } => {
                 self.act(&target(PATH, &[&id, "retry"], &[]), &json!({}), |queued| {
@@ -396,16 +411,22 @@ impl Admin {
     }
 }
 
+fn warn(login: &Value) {
+    login["warnings"].as_array().into_iter().flatten().for_each(|warning| eprintln!("warning: {}", cell(warning)));
+}
+
 fn describe_actor(actor: &Value) -> String {
     let names = [
         "id",
         "client",
         "workspace",
         "login",
+        "login_name",
         "name",
         "arguments",
         "url",
         "status",
+        "detail",
         "health",
         "throttled_until",
         "refresh_before",

@@ -1,5 +1,6 @@
 //! The command line.
 
+mod attention;
 mod demo;
 mod emit;
 mod events;
@@ -87,6 +88,12 @@ enum Command {
     },
     /// Check a configuration: list every mistake with its line, and the subscriptions that it would hold
     Check,
+    /// List what is failing, behind, throttled, paused, missing or refused, and what to do about it
+    Attention {
+        /// Only this workspace
+        #[arg(long, short)]
+        workspace: Option<String>,
+    },
     /// List, make and revoke the logins of MCP clients
     Logins(Group<manage::Logins>),
     /// List the sources of the configuration, or try one out
@@ -161,11 +168,14 @@ async fn run(Cli { command, common, public_url }: Cli) -> Result<()> {
         Command::Init { source } => starters::init(&origin, &source),
         Command::Add { kinds } => starters::add(&origin, &kinds),
         Command::Check => setup::check(&origin, &common.target()).await,
+        Command::Attention { workspace } => admin()?.attention(&workspace).await,
         Command::Logins(group) => admin()?.logins(group.command).await,
-        Command::Sources(group) => match group.command.unwrap_or(sources::Sources::List(Default::default())) {
-            sources::Sources::List(listing) => admin()?.sources(&listing).await,
-            sources::Sources::Test { name } => sources::test(&origin, &name).await,
-        },
+        Command::Sources(group) => {
+            match group.command.unwrap_or(sources::Sources::List { listing: Default::default(), health: None }) {
+                sources::Sources::List { listing, health } => admin()?.sources(&listing, &health).await,
+                sources::Sources::Test { name } => sources::test(&origin, &name).await,
+            }
+        }
         Command::SourceKeys(group) => admin()?.keys("/api/source-keys", group.command).await,
         Command::OperatorKeys(group) => admin()?.keys("/api/operator-keys", group.command).await,
         Command::Subscriptions(group) => admin()?.subscriptions(group.command).await,

@@ -14,14 +14,20 @@ use crate::terminal::{cell, json_line, say, table, warn};
 #[derive(Subcommand)]
 pub enum Sources {
     /// List a running router's sources, with each one's last look, last event, last error and next look
-    List(Listing),
+    List {
+        #[command(flatten)]
+        listing: Listing,
+        /// Only those of this health
+        #[arg(long, value_parser = crate::admin::sources::HEALTHS)]
+        health: Option<String>,
+    },
     /// Look once, from the configuration and with no router, and print what is there as events; nothing is stored
     Test { name: String },
 }
 
 impl Admin {
-    pub async fn sources(&self, listing: &Listing) -> Result<()> {
-        self.list_as("/api/sources", listing, &[], describe).await
+    pub async fn sources(&self, listing: &Listing, health: &Option<String>) -> Result<()> {
+        self.list_as("/api/sources", listing, &[("health", health)], describe).await
     }
 }
 

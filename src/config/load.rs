@@ -245,6 +245,14 @@ fn catalog(tree: &Value, folder: &Path, mistakes: &mut Mistakes) -> Catalog {
             &format!("{path}.name"),
             &format!("{:?} is the name of an earlier event type too", definition.name),
         );
+        let is_taken = rookery_actors::model::catalog::is_own_type(&definition.name);
+        mistakes.require(!is_taken, &format!("{path}.name"), "that is one of Rookery's own types; choose another name");
+        let is_taken = definition.scope == rookery_actors::model::scope::HEALTH_SCOPE;
+        mistakes.require(
+            !is_taken,
+            &format!("{path}.scope"),
+            "that is the scope of Rookery's own types; choose another",
+        );
         if let Some(tool) = &definition.fetch_tool {
             mistakes.require(
                 tools.insert(tool.name.clone()),

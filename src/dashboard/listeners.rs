@@ -2,15 +2,10 @@
 
 use askama::Template;
 
-use super::{Outcome, Visit, done, show as render};
-use crate::admin::actions::Redelivery;
-use crate::admin::listeners::{ListenerDetails, ListenerFilter, ListenerView, TypeView};
+use super::{Done, Outcome, Visit, forms};
+use crate::admin::listeners::{ListenerDetails, ListenerFilter, ListenerView};
 use crate::admin::{Page, listeners, pauses};
 use crate::web::problem::Problem;
-
-fn filters(interest: &TypeView) -> Vec<String> {
-    interest.arguments.as_object().into_iter().flatten().map(|(name, value)| format!("{name} = {value}")).collect()
-}
 
 #[derive(Template)]
 #[template(path = "dashboard/listeners.html")]
@@ -20,9 +15,9 @@ struct List<'a> {
 }
 
 pub(super) async fn list(v: &Visit<'_>) -> Outcome {
-    let [workspace, login, name] = ["workspace", "login", "name"].map(|key| v.query.given(key));
-    let filter = ListenerFilter { workspace, login, name };
-    render(&List { v, page: listeners::list(v.app, &v.operator, &filter, &v.paging()).await? })
+    let [workspace, login, name, health] = ["workspace", "login", "name", "health"].map(|key| v.query.given(key));
+    let filter = ListenerFilter { workspace, login, name, health };
+    v.render(&List { v, page: listeners::list(v.app, v.operator(), &filter, &v.paging()).await? })
 }
 
 #[derive(Template)]
@@ -32,21 +27,26 @@ struct One<'a> {
     details: ListenerDetails,
 }
 
-pub(super) async fn show(v: &Visit<'_>, id: &str) -> Outcome {
-    render(&One { v, details: listeners::one(v.app, &v.operator, id).await? })
+impl One<'_> {
+    fn is_busy(&self) -> bool {
+        let listener = &self.details.listener;
+        listener.waiting > 0 && matches!(listener.status, "listening" | "retrying")
+    }
 }
 
-pub(super) async fn act(v: &Visit<'_>, id: &str, action: &str) -> Outcome {
+pub(super) async fn show(v: &Visit<'_>, id: &str) -> Outcome {
+    v.render(&One { v, details: listeners::one(v.app, v.operator(), id).await? })
+}
+
+pub(super) async fn act(v: &Visit<'_>, id: &str, action: &str) -> Result<Done, Problem> {
+    let (app, operator) = (v.app, v.operator());
     match action {
-        "delete" => listeners::remove(v.app, &v.operator, id).await.and_then(|()| done("listeners", action, 1)),
+        "delete" => listeners::remove(app, operator, id).await.map(|()| Done::removal(v, action, id)),
         "pause" | "resume" | "skip" => {
-            pauses::listener(v.app, &v.operator, id, super::switch(action)).await?;
-            done(&format!("listeners/{}", super::escape(id)), action, 1)
+            pauses::listener(app, operator, id, forms::switch(action)).await.map(|_| Done::new(action, 1))
         }
         "redeliver" => {
-            let what = Redelivery { event_id: v.form.given("eventId"), since: v.form.given("since") };
-            let queued = listeners::send_again(v.app, &v.operator, id, what).await?;
-            done(&format!("listeners/{}", super::escape(id)), action, queued.count)
+            Ok(Done::new(action, listeners::send_again(app, operator, id, forms::redelivery(v)).await?.count))
         }
         _ => Err(Problem::not_found("A listener has no such action.")),
     }

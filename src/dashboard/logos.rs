@@ -52,8 +52,8 @@ fn raster(bytes: Vec<u8>) -> Option<Image> {
 }
 
 pub(super) async fn logo(visit: &Visit<'_>, id: &str) -> Outcome {
-    let (app, cache) = (visit.app, &visit.state.logos.0);
-    let client = subscriptions::find(app, &visit.operator, id).await?.client.clone().unwrap_or_default();
+    let (app, cache) = (visit.app, &crate::web::state::<super::State>(visit.request).logos.0);
+    let client = subscriptions::find(app, visit.operator(), id).await?.client.clone().unwrap_or_default();
     let address = client.logo.unwrap_or_default();
     let fetch = async {
         let url = CallbackUrl::parse(&address, app.router.callbacks().dialer.allows_http()).ok()?;

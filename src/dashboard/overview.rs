@@ -1,51 +1,86 @@
 //! The pages about the router as a whole.
 
-use std::sync::Arc;
-
 use askama::Template;
-use rookery_actors::model::catalog::{Catalog, EventType};
 use rookery_actors::model::history::Verdict;
-use rookery_actors::router::{Held, Topic};
+use rookery_actors::router::Topic;
 
 use super::charts::Chart;
-use super::{Outcome, Visit, show};
-use crate::admin::recent::RefusalView;
-use crate::admin::sources::{self, SourceView};
-use crate::admin::{Page, recent};
+use super::{HOME, Outcome, State, Visit, escape};
+use crate::admin::attention::{self, Concern, Subject, Thing};
+use crate::admin::refusals::{self, RefusalFilter, RefusalView};
+use crate::admin::sources::{self, SourceFilter, SourceView};
+use crate::admin::{Page, Paging, listeners, logins};
+use crate::web::problem::Problem;
+use crate::web::state;
 
 #[derive(Template)]
 #[template(path = "dashboard/overview.html")]
 struct Overview<'a> {
     v: &'a Visit<'a>,
+    trouble: Option<String>,
+    concerns: Vec<Concern>,
+    /// Nobody can be woken yet.
+    is_new: bool,
     tiles: Vec<(&'static str, String)>,
     span: String,
     charts: Vec<Chart>,
     refusals: Vec<RefusalView>,
-    trouble: Option<String>,
-    held: Held,
+}
+
+impl Concern {
+    fn noun(&self) -> &'static str {
+        let (one, several) = match self.subject {
+            Subject::Webhooks => ("webhook", "webhooks"),
+            Subject::Listeners => ("listener", "listeners"),
+            Subject::Sources => ("source", "sources"),
+            Subject::Types => ("type", "types"),
+            Subject::Events => ("event", "events"),
+        };
+        if self.count == 1 { one } else { several }
+    }
+
+    /// The list that has them all.
+    fn link(&self) -> String {
+        match (self.subject, self.state) {
+            (Subject::Webhooks, "held") => self.things.first().map(|thing| self.link_to(thing)).unwrap_or_default(),
+            (Subject::Webhooks, health) => format!("{HOME}/webhooks?health={health}"),
+            (Subject::Listeners, health) => format!("{HOME}/listeners?health={health}"),
+            (Subject::Sources, health) => format!("{HOME}/sources?health={health}"),
+            (Subject::Types | Subject::Events, _) => format!("{HOME}/refusals"),
+        }
+    }
+
+    fn link_to(&self, thing: &Thing) -> String {
+        let id = escape(&thing.id);
+        match (self.subject, self.state) {
+            (Subject::Webhooks, "held") => format!("{HOME}/webhooks?name={id}"),
+            (Subject::Webhooks, _) => format!("{HOME}/webhooks/{id}"),
+            (Subject::Listeners, _) => format!("{HOME}/listeners/{id}"),
+            (Subject::Sources, _) => format!("{}#{id}", self.link()),
+            (Subject::Types | Subject::Events, _) => format!("{HOME}/refusals?search={id}"),
+        }
+    }
 }
 
 pub(super) async fn overview(v: &Visit<'_>) -> Outcome {
-    let (router, metrics) = (&v.app.router, v.app.router.metrics());
-    let mut refusals = recent::refusals(v.app, v.operator.workspace()).await?;
-    refusals.truncate(5);
-    let trouble =
-        router.reader().log.health().await.err().map(|error| crate::web::problem::Problem::from(error).detail);
+    let (app, operator, router) = (v.app, v.operator(), &v.app.router);
+    let first = |rows: usize| Paging { limit: rows.try_into().ok(), cursor: None };
     let mut page = Overview {
         v,
+        trouble: router.reader().log.health().await.err().map(|error| Problem::from(error).detail),
+        concerns: attention::concerns(app, state(v.request), operator.workspace()).await?,
+        is_new: logins::list(app, operator, &Default::default(), &first(1)).await?.data.is_empty()
+            && listeners::list(app, operator, &Default::default(), &first(1)).await?.data.is_empty(),
         tiles: Vec::new(),
         span: String::new(),
         charts: Vec::new(),
-        refusals,
-        trouble,
-        held: Held::new(),
+        refusals: refusals::list(app, operator, &RefusalFilter::default(), &first(5)).await?.data,
     };
     // The figures cover all workspaces.
-    if v.operator.workspace().is_none() {
-        let (bounds, (span, charts)) = (router.reader().log.bounds().await?, v.state.samples.charts());
+    if operator.workspace().is_none() {
+        let (bounds, metrics) = (router.reader().log.bounds().await?, router.metrics());
+        let (span, charts) = state::<State>(v.request).samples.charts();
         (page.span, page.charts) = (humantime::format_duration(span).to_string(), charts);
-        // The trouble above tells of a store that is away.
-        page.held = router.subscriptions.held().await.unwrap_or_default();
         page.tiles = vec![
             ("Webhooks", metrics.subscriptions.get().to_string()),
             ("Open streams", metrics.streams.get().to_string()),
@@ -55,18 +90,18 @@ pub(super) async fn overview(v: &Visit<'_>) -> Outcome {
             ("Oldest in backlog", format!("{} s", metrics.backlog_age.get())),
         ];
     }
-    show(&page)
+    v.render(&page)
 }
 
 #[derive(Template)]
 #[template(path = "dashboard/refusals.html")]
 struct Refusals<'a> {
     v: &'a Visit<'a>,
-    refusals: Vec<RefusalView>,
+    page: Page<RefusalView>,
 }
 
 impl RefusalView {
-    fn title(&self) -> &'static str {
+    pub(super) fn title(&self) -> &'static str {
         match self.kind {
             Topic::RefusedIngest => "Ingest refused",
             Topic::FailedSubscribe => "Subscribe failed",
@@ -76,7 +111,8 @@ impl RefusalView {
 }
 
 pub(super) async fn refusals(v: &Visit<'_>) -> Outcome {
-    show(&Refusals { v, refusals: recent::refusals(v.app, v.operator.workspace()).await? })
+    let filter = RefusalFilter { workspace: v.query.given("workspace"), search: v.query.given("search") };
+    v.render(&Refusals { v, page: refusals::list(v.app, v.operator(), &filter, &v.paging()).await? })
 }
 
 #[derive(Template)]
@@ -86,23 +122,7 @@ struct Sources<'a> {
     page: Page<SourceView>,
 }
 
-pub(super) async fn sources(v: &Visit<'_>, state: &crate::sources::State) -> Outcome {
-    show(&Sources { v, page: sources::list(v.app, state, v.operator.workspace(), &v.paging()).await? })
-}
-
-#[derive(Template)]
-#[template(path = "dashboard/catalog.html")]
-struct CatalogPage<'a> {
-    v: &'a Visit<'a>,
-    catalog: Arc<Catalog>,
-}
-
-impl CatalogPage<'_> {
-    fn descriptor(&self, kind: &EventType) -> String {
-        format!("{:#}", kind.descriptor)
-    }
-}
-
-pub(super) fn catalog(v: &Visit<'_>) -> Outcome {
-    show(&CatalogPage { v, catalog: v.app.router.catalog() })
+pub(super) async fn sources(v: &Visit<'_>) -> Outcome {
+    let filter = SourceFilter { workspace: v.query.given("workspace"), health: v.query.given("health") };
+    v.render(&Sources { v, page: sources::list(v.app, state(v.request), v.operator(), &filter, &v.paging()).await? })
 }

@@ -8,10 +8,13 @@ use askama::Template;
 use rookery_actors::model::time::Moment;
 use serde::{Deserialize, Serialize};
 
+use super::forms::Receipt;
+use super::visit::own_address;
 use super::{HOME, Outcome};
 use crate::admin::Operator;
 use crate::auth::check_typed_key;
 use crate::context::App;
+use crate::keys::hash_of;
 use crate::web::page;
 use crate::web::page::Form;
 use crate::web::problem::Problem;
@@ -19,8 +22,15 @@ use crate::web::problem::Problem;
 const COOKIE: &str = "rookery_session";
 const LIFETIME: Duration = Duration::from_secs(12 * 3600);
 
+pub struct Session {
+    pub operator: Operator,
+    /// Its forms must carry this.
+    pub csrf: String,
+    pub expires_at: Moment,
+}
+
 #[derive(Serialize, Deserialize)]
-struct Session {
+struct Cookie {
     key: String,
     csrf: String,
     expires_at: Moment,
@@ -41,25 +51,27 @@ pub fn form(next: &str, error: &str) -> HttpResponse {
     )
 }
 
-/// The operator, and the token that their forms must carry.
-pub async fn find(app: &App, request: &HttpRequest) -> Result<Option<(Operator, String)>, Problem> {
-    let session = page::cookie(request, COOKIE).and_then(|cookie| app.sealer.redeem::<Session>(COOKIE, cookie));
-    let Some(Session { key, csrf, .. }) = session.filter(|session| Moment::now() < session.expires_at) else {
+pub async fn find(app: &App, request: &HttpRequest) -> Result<Option<Session>, Problem> {
+    let cookie = page::cookie(request, COOKIE).and_then(|cookie| app.sealer.redeem::<Cookie>(COOKIE, cookie));
+    let Some(Cookie { key, csrf, expires_at }) = cookie.filter(|cookie| Moment::now() < cookie.expires_at) else {
         return Ok(None);
     };
-    Ok(Operator::find(app, &key).await?.map(|operator| (operator, csrf)))
+    let is_signed_out = app.router.directory().get::<Receipt>(&hash_of(&csrf)).await?.is_some();
+    Ok(Operator::find(app, &key).await?.filter(|_| !is_signed_out).map(|operator| Session {
+        operator,
+        csrf,
+        expires_at,
+    }))
 }
 
 pub async fn sign_in(app: &App, request: &HttpRequest, posted: &Form) -> Outcome {
-    let next = Some(posted.get("next"))
-        .filter(|next| next.starts_with(HOME) && next.bytes().all(|byte| byte.is_ascii_graphic()))
-        .unwrap_or(HOME);
+    let next = own_address(posted.get("next"));
     let key = posted.get("key").trim();
     if check_typed_key(app, request, async { Ok(Operator::find(app, key).await?) }).await?.is_none() {
         return Ok(form(next, "That is neither the admin key nor an operator key."));
     }
     let session =
-        Session { key: key.into(), csrf: crate::secrets::random_token(), expires_at: Moment::now() + LIFETIME };
+        Cookie { key: key.into(), csrf: crate::secrets::random_token(), expires_at: Moment::now() + LIFETIME };
     Ok(page::set_cookie(
         &app.public_url,
         request,
@@ -70,6 +82,11 @@ pub async fn sign_in(app: &App, request: &HttpRequest, posted: &Form) -> Outcome
     ))
 }
 
-pub fn sign_out(app: &App, request: &HttpRequest) -> HttpResponse {
-    page::set_cookie(&app.public_url, request, page::see_other(HOME), HOME, COOKIE, "")
+/// A copy of the cookie is of no use afterwards.
+pub async fn sign_out(app: &App, request: &HttpRequest, session: &Session) -> Outcome {
+    app.router
+        .directory()
+        .put(&Receipt { id: hash_of(&session.csrf), expires_at: session.expires_at, sealed: None })
+        .await?;
+    Ok(page::set_cookie(&app.public_url, request, page::see_other(HOME), HOME, COOKIE, ""))
 }

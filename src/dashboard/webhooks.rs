@@ -1,17 +1,19 @@
 //! The Webhooks list, and one subscription's page with its actions.
 
 use askama::Template;
-use rookery_actors::reader::SEARCHED_PAGES;
-use rookery_actors::store::Bounds;
+use rookery_actors::model::selector::Selector;
+use rookery_actors::router::Ending;
 
 use super::logos::initials;
-use super::{Outcome, ROWS, Visit, done, show as render};
-use crate::admin::actions::{Redelivery, TestEvent};
+use super::payload::{self, Compose};
+use super::{Done, HOME, Outcome, Visit, forms};
+use crate::admin::actions::TestEvent;
 use crate::admin::debug::ActorView;
-use crate::admin::events::{Delivery, EventView};
-use crate::admin::recent::EndedView;
-use crate::admin::subscriptions::SubscriptionFilter;
-use crate::admin::{actions, debug, events, pauses, recent, subscriptions};
+use crate::admin::deliveries::{self, Delivery};
+use crate::admin::events::EventView;
+use crate::admin::past::{EndedFilter, EndedView};
+use crate::admin::subscriptions::{SubscriptionFilter, SubscriptionView};
+use crate::admin::{Page, actions, debug, past, pauses, sample, subscriptions};
 use crate::web::problem::Problem;
 
 const RECENT_EVENTS: usize = 20;
@@ -19,35 +21,29 @@ const RECENT_EVENTS: usize = 20;
 impl ActorView {
     /// The status, with what the actor knows of its callback.
     fn health(&self) -> &'static str {
-        match (self.subscription.status, self.paced, self.last_error) {
-            _ if self.subscription.health == "paused" => "paused",
-            ("active", true, _) => "down",
-            ("active", _, Some(_)) => "failing",
-            ("active", ..) if self.throttled_until.is_some() => "throttled",
-            (status, ..) => status,
+        match (self.subscription.status, self.subscription.health) {
+            ("active", "failing") if self.declining => "declining",
+            ("active", "failing") if self.paced => "down",
+            ("active", "healthy") => "active",
+            ("active", health) => health,
+            (status, _) => status,
         }
     }
 
-    fn client(&self) -> &str {
-        self.subscription.client.as_deref().unwrap_or("Unnamed client")
-    }
-
     fn initials(&self) -> String {
-        initials(self.subscription.client.as_deref().unwrap_or_default())
-    }
-
-    fn filters(&self) -> Vec<String> {
-        self.subscription
-            .arguments
-            .as_object()
-            .into_iter()
-            .flatten()
-            .map(|(name, value)| rookery_actors::model::json::shorten(&format!("{name} = {value}"), 200).into_owned())
-            .collect()
+        initials(self.subscription.client.as_deref().or(self.subscription.login_name.as_deref()).unwrap_or_default())
     }
 
     fn host(&self) -> &str {
         self.subscription.url.split('/').nth(2).unwrap_or_default()
+    }
+
+    fn is_paused(&self) -> bool {
+        self.subscription.health == "paused"
+    }
+
+    fn is_sending(&self) -> bool {
+        self.subscription.status == "active" && !self.is_paused()
     }
 }
 
@@ -61,14 +57,10 @@ struct List<'a> {
 }
 
 pub(super) async fn list(v: &Visit<'_>) -> Outcome {
-    let filter = SubscriptionFilter {
-        workspace: v.query.given("workspace"),
-        login: v.query.given("login"),
-        name: v.query.given("name"),
-        search: v.query.given("search"),
-        health: v.query.given("health"),
-    };
-    let page = subscriptions::records(v.app, &v.operator, &filter, &v.paging()).await?;
+    let [workspace, login, name, search, health] =
+        ["workspace", "login", "name", "search", "health"].map(|key| v.query.given(key));
+    let filter = SubscriptionFilter { workspace, login, name, search, health };
+    let page = subscriptions::records(v.app, v.operator(), &filter, &v.paging()).await?;
     let has_logos = page.data.iter().map(|record| record.client.as_ref().is_some_and(|client| client.logo.is_some()));
     let rows = debug::views(v.app, &page.data, 0)
         .await?
@@ -76,91 +68,89 @@ pub(super) async fn list(v: &Visit<'_>) -> Outcome {
         .zip(has_logos)
         .filter_map(|(actor, has_logo)| Some((actor?, has_logo)))
         .collect();
-    render(&List { v, rows, next_cursor: page.next_cursor })
+    v.render(&List { v, rows, next_cursor: page.next_cursor })
 }
 
 #[derive(Template)]
 #[template(path = "dashboard/ended.html")]
 struct EndedList<'a> {
     v: &'a Visit<'a>,
-    rows: Vec<EndedView>,
+    page: Page<EndedView>,
 }
 
 pub(super) async fn ended(v: &Visit<'_>) -> Outcome {
-    render(&EndedList {
-        v,
-        rows: recent::ended(v.app, v.operator.workspace(), None, 4 * ROWS).await?.into_iter().map(Into::into).collect(),
-    })
+    let filter = EndedFilter { workspace: v.query.given("workspace"), search: v.query.given("search") };
+    v.render(&EndedList { v, page: past::ended(v.app, v.operator(), &filter, &v.paging()).await? })
 }
 
+/// A webhook that is there, or one that has ended.
 #[derive(Template)]
 #[template(path = "dashboard/webhook.html")]
 struct One<'a> {
     v: &'a Visit<'a>,
-    actor: ActorView,
+    id: &'a str,
+    actor: Option<ActorView>,
+    gone: Option<EndedView>,
+    endings: Vec<Ending>,
     deliveries: Vec<(EventView, Delivery)>,
+    /// There may be deliveries that were not found.
     is_cut_short: bool,
 }
 
-pub(super) async fn show(v: &Visit<'_>, id: &str) -> Outcome {
-    let (app, reader) = (v.app, v.app.router.reader());
-    let actor = match debug::one(app, &v.operator, id).await {
-        Err(problem) if problem.status == 404 => {
-            let ended = recent::ended(
-                app,
-                v.operator.workspace(),
-                Some(id.parse().map_err(|_| subscriptions::missing(id))?),
-                1,
-            )
-            .await?;
-            return if ended.is_empty() {
-                Err(problem)
-            } else {
-                render(&EndedList { v, rows: ended.into_iter().map(Into::into).collect() })
-            };
-        }
-        actor => actor?,
-    };
-    let (mut deliveries, mut is_cut_short) = (Vec::new(), false);
-    if let Ok((record, selector)) = actions::active(app, &v.operator, id).await {
-        app.router.commands.gather_history().await;
-        let Bounds { trimmed, head } = reader.log.bounds().await?;
-        let first = record.start.max(trimmed) + 1;
-        let page = reader.latest(&[selector], first..=head, RECENT_EVENTS, SEARCHED_PAGES).await?;
-        is_cut_short = page.events.len() < RECENT_EVENTS && page.through > first;
-        for event in page.events {
-            let mut entries = reader.log.history(event.position..=event.position, false).await?.0;
-            entries.retain(|entry| entry.subscription == record.id);
-            deliveries.push((event.as_ref().into(), events::delivery(app, record.id, &event, &entries).await?));
-        }
+impl One<'_> {
+    fn is_busy(&self) -> bool {
+        let has_work = |actor: &ActorView| actor.in_flight + actor.retrying > 0 || actor.waiting > 0;
+        self.actor.as_ref().is_some_and(|actor| actor.is_sending() && has_work(actor))
     }
-    render(&One { v, actor, deliveries, is_cut_short })
 }
 
-pub(super) async fn act(v: &Visit<'_>, id: &str, action: &str) -> Outcome {
-    let (app, operator) = (v.app, &v.operator);
-    let queued = match action {
-        "delete" => return subscriptions::remove(app, operator, id).await.and_then(|()| done("webhooks", action, 1)),
-        "pause" | "resume" | "skip" => {
-            pauses::webhook(app, operator, id, super::switch(action)).await?;
-            return done(&format!("webhooks/{id}"), action, 1);
+pub(super) async fn show(v: &Visit<'_>, text: &str) -> Outcome {
+    let (app, id) = (v.app, text.parse().map_err(|_| subscriptions::missing(text))?);
+    let mut endings = past::of(app, id).await?;
+    endings.retain(|ending| v.operator().sees(&ending.workspace));
+    let mut page = One { v, id: text, actor: None, gone: None, endings, deliveries: Vec::new(), is_cut_short: true };
+    let catalog = app.router.catalog();
+    let (record, login, selector) = match subscriptions::find(app, v.operator(), text).await {
+        Ok(record) => {
+            page.actor = Some(debug::one(app, v.operator(), text).await?);
+            let selector = Selector::stored(&catalog, &record.workspace, &record.name, &record.arguments);
+            (Some(record.clone()), record.login.to_string(), selector)
         }
-        "retry" => actions::retry(app, operator, id).await?,
-        "redeliver" => {
-            actions::send_again(
-                app,
-                operator,
-                id,
-                Redelivery { event_id: v.form.given("eventId"), since: v.form.given("since") },
-            )
-            .await?
+        Err(problem) => {
+            let last = page.endings.first().filter(|_| problem.status == 404).ok_or(problem)?;
+            page.gone = Some(past::view(app, last.clone()).await?);
+            (None, last.login.clone(), Selector::stored(&catalog, &last.workspace, &last.name, &last.arguments))
         }
-        "test" => actions::test(app, operator, id, TestEvent::default()).await?,
+    };
+    if let Some(selector) = selector {
+        let selector = app.router.directory().with_rules_of(&login, selector).await?;
+        (page.deliveries, page.is_cut_short) =
+            deliveries::latest(app, (id, selector), record.as_deref(), &page.endings, RECENT_EVENTS).await?;
+    }
+    v.render(&page)
+}
+
+pub(super) async fn compose(v: &Visit<'_>, id: &str) -> Outcome {
+    let (record, selector) = actions::active(v.app, v.operator(), id).await?;
+    let (view, sample) = (SubscriptionView::of(v.app, &record, None).await?, sample::payload(v.app, &selector).await?);
+    let webhook = Some(v.title(&view.client, &view.login_name));
+    v.render(&Compose { v, name: &view.name, webhook, payload: payload::formatted(&sample) })
+}
+
+pub(super) async fn act(v: &Visit<'_>, id: &str, action: &str) -> Result<Done, Problem> {
+    let (app, operator) = (v.app, v.operator());
+    let count = match action {
+        "delete" => subscriptions::remove(app, operator, id).await.map(|()| 1)?,
+        "pause" | "resume" | "skip" => pauses::webhook(app, operator, id, forms::switch(action)).await.map(|_| 1)?,
+        "retry" => actions::retry(app, operator, id).await?.count,
+        "redeliver" => actions::send_again(app, operator, id, forms::redelivery(v)).await?.count,
+        "test" => {
+            let queued = actions::test(app, operator, id, TestEvent { data: Some(payload::typed(v)?) }).await?;
+            return Ok(
+                Done::new(action, 1).leading_to(format!("{HOME}/events/{}", queued.event_id.unwrap_or_default()))
+            );
+        }
         _ => return Err(Problem::not_found("A subscription has no such action.")),
     };
-    done(
-        &queued.event_id.map_or_else(|| format!("webhooks/{id}"), |event| format!("events/{event}")),
-        action,
-        queued.count,
-    )
+    Ok(Done::new(action, count))
 }

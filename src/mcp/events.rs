@@ -26,7 +26,7 @@ const NEXT_POLL_MS: u64 = 2000;
 
 pub fn list(app: &App, login: &Login, call: &Call) -> Result<Value, Refusal> {
     let catalog = app.router.catalog();
-    let mut types = catalog.types().iter().filter(|kind| login.view(kind).is_ok());
+    let mut types = catalog.all_types().iter().filter(|kind| login.view(kind).is_ok());
     let cursor = &call.params["cursor"];
     if !cursor.is_null() && !types.any(|kind| *cursor == kind.name) {
         return Err(Refusal::Invalid("`cursor` does not belong to this list; list again without one.".into()));

@@ -9,6 +9,7 @@ use rookery_actors::model::json;
 use rookery_actors::model::json::{excerpt, quote};
 use rookery_actors::model::login::Login;
 use rookery_actors::model::refusal::Refusal;
+use rookery_actors::model::scope::HEALTH_SCOPE;
 use rookery_actors::model::selector::Selector;
 use rookery_actors::reader::SEARCHED_PAGES;
 use rookery_actors::store::Bounds;
@@ -37,7 +38,8 @@ pub fn list(app: &App, login: &Login) -> Vec<Value> {
             "annotations": { "readOnlyHint": true, "destructiveHint": false, "idempotentHint": true, "openWorldHint": false },
         })
     };
-    let names: Vec<_> = catalog.types().iter().filter(|kind| login.view(kind).is_ok()).map(|kind| &kind.name).collect();
+    let names: Vec<_> =
+        catalog.all_types().iter().filter(|kind| login.view(kind).is_ok()).map(|kind| &kind.name).collect();
     let mut name = json!({ "type": "string", "description": "The event type." });
     if (1..=100).contains(&names.len()) {
         name["enum"] = json!(names);
@@ -140,7 +142,7 @@ fn object(event: &Event, data: &str) -> String {
 fn require_some_type(app: &App, login: &Login) -> Result<(), Refusal> {
     login.require_pin_values()?;
     let scopes: BTreeSet<_> = app.router.catalog().types().iter().map(|kind| kind.scope.clone()).collect();
-    if scopes.is_empty() || scopes.iter().any(|scope| login.holds(scope)) {
+    if scopes.is_empty() || login.holds(HEALTH_SCOPE) || scopes.iter().any(|scope| login.holds(scope)) {
         return Ok(());
     }
     Err(Refusal::MissingScopes(scopes.into_iter().collect()))
@@ -150,7 +152,7 @@ fn require_some_type(app: &App, login: &Login) -> Result<(), Refusal> {
 fn types(app: &App, login: &Login) -> Result<String, Refusal> {
     require_some_type(app, login)?;
     let mut answer = String::from(r#"{"types":["#);
-    for kind in app.router.catalog().types().iter().filter(|kind| login.view(kind).is_ok()) {
+    for kind in app.router.catalog().all_types().iter().filter(|kind| login.view(kind).is_ok()) {
         let (entry, mut text) = (login.describe(kind), String::from("{"));
         for key in ["name", "description", "inputSchema"] {
             json::push(&mut text, Some(key), &entry[key].to_string());
@@ -166,7 +168,7 @@ async fn recent(app: &App, login: &Login, input: &Value, pages: usize) -> Result
     let selectors = if input["name"].is_null() {
         require_some_type(app, login)?;
         let catalog = app.router.catalog();
-        let readable = catalog.types().iter().filter(|kind| login.view(kind).is_ok());
+        let readable = catalog.all_types().iter().filter(|kind| login.view(kind).is_ok());
         let (taken, refused): (Vec<_>, Vec<_>) =
             readable.map(|kind| login.select(kind, arguments)).partition(Result::is_ok);
         if taken.is_empty() { refused } else { taken }
@@ -199,7 +201,7 @@ async fn get(app: &App, login: &Login, input: &Value) -> Result<String, Refusal>
     let id = EventId::given(params::string(input, "eventId")?);
     let views = if input["name"].is_null() {
         require_some_type(app, login)?;
-        app.router.catalog().types().iter().filter_map(|kind| login.view(kind).ok()).collect()
+        app.router.catalog().all_types().iter().filter_map(|kind| login.view(kind).ok()).collect()
     } else {
         vec![login.view(&params::event_type(app, input)?)?]
     };

@@ -134,6 +134,7 @@ pub async fn start(mut config: Config, origin: Origin, admin_key: Option<String>
         dashboard: Data::default(),
     };
     actix_web::rt::spawn(supervisor.task("sign-in sweep", auth::sweep(app.clone())));
+    actix_web::rt::spawn(supervisor.task("form sweep", dashboard::sweep(app.clone())));
     actix_web::rt::spawn(supervisor.task("charts", dashboard::sample(app.clone(), interfaces.dashboard.clone())));
     let server = listener::serve(interfaces, listener, connections)?;
     let handle = server.handle();

@@ -106,12 +106,9 @@ impl State {
             _ => "invalid",
         };
         self.refused_ingests.get_or_create(&[("reason", reason)]).inc();
-        app.router.notices.add(
-            Topic::RefusedIngest,
-            workspace,
-            who,
-            &format!("{}: {}", problem.status, problem.detail),
-        );
+        let (event, detail) = (problem.event.as_deref(), format!("{}: {}", problem.status, problem.detail));
+        let workspace = event.and_then(|event| event.workspace.as_deref()).or(workspace);
+        app.router.notices.add_with(Topic::RefusedIngest, workspace, (who, event.cloned()), &detail, || None);
         problem
     }
 }

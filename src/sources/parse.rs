@@ -151,6 +151,15 @@ impl Intake {
     }
 
     fn event(&self, form: EventForm) -> Result<Event, Problem> {
+        self.checked(&form).map_err(|problem| {
+            let id = id_text(form.event_id.or(form.id).map(RawValue::get)).unwrap_or_default();
+            let name = string("name", form.name.or(form.kind)).unwrap_or_default();
+            let workspace = string("workspace", form.workspace).and_then(|named| self.access.workspace(named));
+            problem.about(id.as_deref(), name.as_deref(), workspace.as_deref().ok())
+        })
+    }
+
+    fn checked(&self, form: &EventForm) -> Result<Event, Problem> {
         let version = string("specversion", form.specversion)?;
         let name = string("name", if version.is_some() { form.kind } else { form.name.or(form.kind) })?
             .ok_or_else(|| Problem::unprocessable("it has no `name` or `type`"))?;
@@ -165,6 +174,8 @@ impl Intake {
             return Err(Problem::unprocessable(format!(
                 "its type {name} is derived, so only Rookery makes it; send {origin}"
             )));
+        } else if !kind.takes_events() {
+            return Err(Problem::unprocessable(format!("its type {name} is Rookery's own, so only Rookery makes it")));
         }
         let (id, time, data) = match version.as_deref() {
             None => {
@@ -177,7 +188,7 @@ impl Intake {
                     data.get().into(),
                 )
             }
-            Some("1.0") => (Some(cloud_event_id(&form)?.into()), string("time", form.time)?, cloud_event_data(&form)?),
+            Some("1.0") => (Some(cloud_event_id(form)?.into()), string("time", form.time)?, cloud_event_data(form)?),
             Some(other) => {
                 return Err(Problem::unprocessable(format!(
                     "it is CloudEvents {}, and only 1.0 is understood",
@@ -186,7 +197,7 @@ impl Intake {
             }
         };
         let (id, timestamp) = (id.map(|id| EventId::given(&id)), time.map(|text| timestamp(&text)).transpose()?);
-        let extended = version.and_then(|_| with_attributes(&data, &form));
+        let extended = version.and_then(|_| with_attributes(&data, form));
         let submission =
             Submission { workspace: &workspace, id, timestamp, data: extended.as_deref().unwrap_or(&data) };
         checked_or(kind, submission, Some(&data))

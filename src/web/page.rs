@@ -52,7 +52,7 @@ pub fn see_other(location: &str) -> HttpResponse {
 }
 
 /// The fields of a query or of a posted form.
-#[derive(Default)]
+#[derive(Default, serde::Serialize)]
 pub struct Form(Vec<(String, String)>);
 
 impl Form {

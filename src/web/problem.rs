@@ -6,7 +6,9 @@ use std::sync::atomic::Ordering::Relaxed;
 use actix_web::http::{StatusCode, header};
 use actix_web::{HttpResponse, ResponseError};
 use rookery_actors::model::error::Chain;
+use rookery_actors::model::json::shorten;
 use rookery_actors::model::time::Moment;
+use rookery_actors::router::RefusedEvent;
 use rookery_actors::store::StoreError;
 use serde::Serialize;
 use utoipa::ToSchema;
@@ -40,6 +42,9 @@ pub struct Problem {
     /// For ingest: where the payload breaks its schema.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub pointer: Option<Box<str>>,
+    /// For the list of refusals.
+    #[serde(skip)]
+    pub event: Option<Box<RefusedEvent>>,
 }
 
 impl Problem {
@@ -51,7 +56,14 @@ impl Problem {
             detail: detail.into(),
             index: None,
             pointer: None,
+            event: None,
         }
+    }
+
+    /// Notes which event was refused.
+    pub fn about(self, id: Option<&str>, name: Option<&str>, workspace: Option<&str>) -> Self {
+        let [id, name, workspace] = [id, name, workspace].map(|text| Some(shorten(text?, 200).into_owned()));
+        Self { event: Some(RefusedEvent { id, name, workspace }.into()), ..self }
     }
 
     pub fn bad_request(detail: impl Into<String>) -> Self {

@@ -62,7 +62,7 @@ fn subscriptions_are_listed_by_filter_and_page() {
     let mut row = rig.get(&format!("/api/subscriptions?login={}", agent.id))["data"][0].take();
     assert!(seconds_until(&row["refresh_before"].take()) > 0.0 && seconds_until(&row["created_at"].take()) <= 0.0);
     let expected = json!({
-        "id": id, "workspace": "default", "login": agent.id, "client": "Test Client", "name": "sms.received", "arguments": { "to": "+31612345678" },
+        "id": id, "workspace": "default", "login": agent.id, "login_name": "agent", "detail": null, "client": "Test Client", "name": "sms.received", "arguments": { "to": "+31612345678" },
         "url": rig.hook.url("/a"), "status": "active", "health": "healthy", "refresh_before": null, "created_at": null,
     });
     assert_eq!(row, expected);

@@ -84,7 +84,7 @@ fn c3_the_shipped_catalog_has_the_five_samples() {
     assert_eq!(
         rig.get("/api/catalog")["data"].as_array().unwrap().iter().map(describe).collect::<Vec<_>>(),
         [
-            "email_mailbox.message_received mailbox:read [mailbox_id thread_id] attachment_count extracted_text from mailbox_id message_id subject thread_id to",
+            "email_mailbox.message_received mailbox:read [automatic mailbox_id thread_id] attachment_count extracted_text from mailbox_id message_id subject thread_id to",
             "email.delivered emails:read [broadcast_id] broadcast_id email_id recipient recipient_id",
             "sms.received sms:read [to] from sms_id text to",
             "whatsapp.received whatsapp:read [] from text to whatsapp_id",

@@ -6,7 +6,7 @@ use std::process::Command;
 use crate::process::under_load;
 use crate::support::postgres::Server;
 use crate::support::*;
-use crate::{derived, fetched};
+use crate::{alerts, derived, fetched, past};
 
 /// The rig's router is the first node.
 struct Cluster {
@@ -431,4 +431,32 @@ fn one_node_looks_at_a_source_and_each_item_is_one_event_through_hand_overs() {
         cluster.wait_for_balance(2);
     }
     assert_eq!(fetched::values(&cluster.rig, "id", 4), ["0", "1", "2", "3"]);
+}
+
+#[test]
+#[ignore = "needs PostgreSQL"]
+fn every_node_knows_what_fails_and_what_has_ended_and_an_outage_is_told_once() {
+    let mut cluster = Cluster::start(2, &[QUICK_RETRIES]);
+    let agent = cluster.rig.login(json!({ "name": "a" }));
+    let paths = cluster.subscribe_many(&agent);
+    paths.iter().for_each(|path| cluster.rig.hook.on(path, |_| status(410)));
+    cluster.rig.many(3, &json!({}));
+    alerts::alerts(&cluster.rig, "rookery.callback.down", paths.len());
+    let (rig, other) = (&cluster.rig, &cluster.others[0].url);
+    let there = |method, path: &str| http::call(method, &format!("{other}{path}"), ADMIN_KEY, &json!({}));
+    assert_eq!(there("GET", "/api/attention").expect(200)["data"][0]["count"], paths.len());
+    let gone = &rig.subscriptions()[0];
+    there("POST", &format!("/api/subscriptions/{gone}/pause")).expect(200);
+    rig.note("waiting");
+    there("DELETE", &format!("/api/subscriptions/{gone}")).expect(204);
+
+    cluster.node(1).stop(Signal::TERM);
+    cluster.wait_for_balance(1);
+    let rig = &cluster.rig;
+    until("the hand-over", || (rig.get("/api/attention")["data"][0]["count"] == paths.len() - 1).then_some(()));
+    assert!(past::outcomes(&rig.get("/api/events/waiting")).contains(&"a dropped".into()));
+    paths.iter().for_each(|path| rig.hook.on(path, |_| status(200)));
+    rig.note("taken");
+    alerts::alerts(rig, "rookery.callback.recovered", paths.len() - 1);
+    assert_eq!(alerts::alerts(rig, "rookery.callback.down", 0).len(), paths.len());
 }

@@ -81,6 +81,8 @@ impl Stopped {
             rig.hook.on(&path, |_| status(503));
         }
         emit(&rig, 0..EVENTS / 2);
+        // These are in the log too.
+        crate::alerts::alerts(&rig, "rookery.callback.down", SUBSCRIPTIONS);
         if has_index {
             fill_index(&rig);
         }
@@ -241,7 +243,7 @@ fn embedded_state_that_has_lost_a_revocation_is_refused_and_salvaged_without_tha
     let mut stopped = Stopped::new(Signal::KILL, false);
     let backup = stopped.rig.process.path("backup");
     let (code, said) = stopped.rig.process.run(&["verify", backup.to_str().unwrap()]);
-    assert_eq!((code, said.trim()), (0, "Nothing is damaged. Events: 60. Subscriptions: 3."));
+    assert_eq!((code, said.trim()), (0, "Nothing is damaged. Events: 63. Subscriptions: 3."));
 
     // The state of the backup is from before the revocation.
     copy(&backup.join("state"), &stopped.data("state"));
@@ -275,13 +277,13 @@ fn embedded_log_files_that_are_cut_or_gone_are_named_and_the_rest_is_salvaged() 
     let [sealed, open] = &stopped.log_files()[..] else { panic!() };
     cut(sealed, 0);
     assert!(stopped.rig.process.try_start().unwrap_err().contains("00000000000000000001.redb is damaged"));
-    assert!(stopped.start().unwrap().contains("60 of its 60 events"));
+    assert!(stopped.start().unwrap().contains("63 of its 63 events"));
     assert_eq!(stopped.deliver(), (SUBSCRIPTIONS, SUBSCRIPTIONS * EVENTS / 2));
     stopped.rig.process.stop(Signal::KILL);
 
     stopped.restore();
     std::fs::remove_file(open).unwrap();
-    assert!(stopped.start().unwrap().contains("61 of its 121 events"));
+    assert!(stopped.start().unwrap().contains("61 of its 124 events"));
     assert_eq!(stopped.deliver(), (SUBSCRIPTIONS, SUBSCRIPTIONS * EVENTS / 2));
     stopped.rig.process.stop(Signal::KILL);
 
@@ -293,7 +295,7 @@ fn embedded_log_files_that_are_cut_or_gone_are_named_and_the_rest_is_salvaged() 
 
     stopped.restore();
     std::fs::remove_file(sealed).unwrap();
-    assert!(stopped.start().unwrap().contains("it is gone, with the events from 1 to 60"));
+    assert!(stopped.start().unwrap().contains("it is gone, with the events from 1 to 63"));
     assert_eq!(stopped.poll()["truncated"], true);
     std::fs::remove_file(open).unwrap();
     assert_eq!(stopped.rig.process.exit().code(), Some(1));

@@ -75,8 +75,14 @@ fn the_pages_lead_from_an_event_to_its_digest_and_set_what_wakes_a_login() {
     assert!(page(&rig, &cookie, "/catalog").text.contains("A digest of comment.created"));
 
     let csrf = page(&rig, &cookie, "/logins").field("csrf");
-    let form = [("csrf", csrf.as_str()), ("acts_as", "bot, other"), ("wakes_per_hour", "7")];
-    post_form(&rig.url(&format!("/dashboard/logins/{}/wakes", agent.id)), &[("cookie", &cookie)], &form).expect(303);
+    let scope = rig.get("/api/logins")["data"][0]["scopes"][0].take();
+    let form = [
+        ("csrf", csrf.as_str()),
+        ("scope", scope.as_str().unwrap()),
+        ("acts_as", "bot, other"),
+        ("wakes_per_hour", "7"),
+    ];
+    post_form(&rig.url(&format!("/dashboard/logins/{}/save", agent.id)), &[("cookie", &cookie)], &form).expect(303);
     let login = rig.get("/api/logins")["data"][0].take();
     assert_eq!((&login["acts_as"], &login["wakes_per_hour"]), (&json!(["bot", "other"]), &json!(7)));
 }
@@ -114,7 +120,7 @@ fn users_text_stays_text() {
         page(&rig, &cookie, "/events/e1")
             .text
             .replace("&#34;", "\"")
-            .contains(r#"{"z":1,"a":1.0,"big":1152921506151679042,"s":"\u00e9","#)
+            .contains("\"z\": 1,\n  \"a\": 1.0,\n  \"big\": 1152921506151679042,\n  \"s\": \"\\u00e9\",")
     );
 }
 
@@ -205,10 +211,26 @@ fn a_logins_pins_and_dialect_can_be_changed() {
     let rig = Rig::new(&[]);
     let (agent, cookie) = (rig.agent(), sign_in(&rig, ADMIN_KEY).cookie());
     let csrf = page(&rig, &cookie, "/logins").field("csrf");
-    for (action, field) in [("pins", ("only", r#"{"topic": ["a"]}"#)), ("dialect", ("dialect", "final"))] {
-        let url = rig.url(&format!("/dashboard/logins/{}/{action}", agent.id));
-        assert_eq!(post_form(&url, &[("cookie", &cookie)], &[("csrf", &csrf), field]).status, 303);
-    }
+    let form =
+        [("csrf", &*csrf), ("scope", "notes:read"), ("pin.topic", "a\r\n7"), ("pin.number", "7"), ("dialect", "final")];
+    post_form(&rig.url(&format!("/dashboard/logins/{}/save", agent.id)), &[("cookie", &cookie)], &form).expect(303);
+    assert_eq!(rig.get("/api/logins")["data"][0]["only"], json!({ "number": [7], "topic": ["a", "7"] }));
     agent.fails("events/poll", &json!({ "name": NOTE }), -32024);
-    assert!(page(&rig, &cookie, "/logins").text.contains("<option selected>final"));
+    assert!(page(&rig, &cookie, &format!("/logins/{}", agent.id)).text.contains("<option selected>final"));
+}
+
+#[test]
+fn a_form_that_is_sent_many_times_at_once_or_after_a_restart_is_carried_out_once() {
+    let mut rig = Rig::new(&[]);
+    let cookie = sign_in(&rig, ADMIN_KEY).cookie();
+    let (csrf, url) = (page(&rig, &cookie, "/operator-keys").field("csrf"), rig.url("/dashboard/operator-keys"));
+    let make = || {
+        let text = post_form(&url, &[("cookie", &cookie)], &[("csrf", &csrf), ("name", "o")]).text;
+        text.split(r#"id="new-key">"#).nth(1).unwrap()[..95].to_owned()
+    };
+    let keys = std::thread::scope(|scope| [(); 8].map(|()| scope.spawn(make)).map(|made| made.join().unwrap()));
+    rig.restart(Signal::KILL);
+    let again = make();
+    assert!(keys.iter().all(|key| *key == again));
+    assert_eq!(column(&rig.get("/api/operator-keys")["data"], "name"), ["o"]);
 }

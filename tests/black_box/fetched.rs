@@ -30,7 +30,7 @@ impl Api {
         looked(Rig::with_config(&self.source(&format!("every = '30ms'\n{keys}")), settings), "api")
     }
 
-    fn serve(&self, path: &str, status: u16, headers: &str, body: impl ToString) {
+    pub fn serve(&self, path: &str, status: u16, headers: &str, body: impl ToString) {
         let (headers, body) = (headers.to_owned(), body.to_string());
         self.0.on(path, move |_| answer(status, &headers, &body));
     }

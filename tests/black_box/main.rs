@@ -1,6 +1,8 @@
 //! Tests of the real binary, over real sockets and TLS. A name that begins like `s4_` is about that rule of `docs/protocol.md`.
 
 mod admin;
+mod alerts;
+mod attention;
 mod bounds;
 mod callbacks;
 mod catalog;
@@ -23,6 +25,7 @@ mod listen;
 mod listeners;
 mod mailbox;
 mod oauth;
+mod past;
 mod pins;
 mod process;
 mod providers;

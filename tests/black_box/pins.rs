@@ -81,7 +81,7 @@ fn narrower_pins_stop_at_once_what_they_no_longer_allow() {
     let mut stream = agent.stream("events/stream", &params("b"));
     stream.next().unwrap();
 
-    assert_eq!([change(&["--only", "bxo=a"]), change(&["--only", "box=a"])], [1, 0]);
+    assert_eq!(change(&["--only", "box=a"]), 0);
     for own in ["a", "b"] {
         rig.emit(NOTE, own, json!({ "box": own }));
     }

@@ -134,7 +134,8 @@ fn r3_lost_events_are_reported_by_a_gap_in_the_final_dialect() {
         rig.emit(NOTE, &format!("50{round}"), json!({ "text": "x".repeat(size) }));
         let sent = until("a gap and its retry", || Some(gaps("/final")).filter(|gaps| gaps.len() == 2 * round));
         let [.., first, retry] = &sent[..] else { unreachable!() };
-        assert_eq!(first.json, json!({ "type": "gap", "cursor": agent.cursor(NOTE) }));
+        assert_eq!(first.json, json!({ "type": "gap", "cursor": first.json["cursor"].as_str().unwrap() }));
+        assert!(poll(&agent, &json!({ "cursor": first.json["cursor"] })).0.is_empty());
         assert!(
             first.text == retry.text
                 && retry.repeat == 1

@@ -37,9 +37,12 @@ pub enum Verdict {
     Dropped,
     /// Its stored copy failed its checksum.
     Damaged,
+    /// An operator has asked for it to be sent.
+    Queued,
 }
 
 impl Verdict {
+    /// The outcomes, which are counted.
     pub const ALL: [Self; 9] = [
         Self::Delivered,
         Self::Failed,
@@ -53,7 +56,22 @@ impl Verdict {
     ];
 
     pub fn name(self) -> &'static str {
-        ["delivered", "failed", "given_up", "declined", "too_large", "expired", "stale", "dropped", "damaged"]
-            [self as usize]
+        match self {
+            Self::Delivered => "delivered",
+            Self::Failed => "failed",
+            Self::GivenUp => "given_up",
+            Self::Declined => "declined",
+            Self::TooLarge => "too_large",
+            Self::Expired => "expired",
+            Self::Stale => "stale",
+            Self::Dropped => "dropped",
+            Self::Damaged => "damaged",
+            Self::Queued => "queued",
+        }
+    }
+
+    /// Whether an attempt is still to come.
+    pub fn is_open(self) -> bool {
+        matches!(self, Self::Failed | Self::Queued)
     }
 }

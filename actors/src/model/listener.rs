@@ -149,7 +149,7 @@ fn operators_id(workspace: &str) -> String {
 
 /// Stands for the operators of a workspace, who may read every type there.
 pub fn operators(workspace: &str, catalog: &Catalog) -> Login {
-    let scopes = catalog.types().iter().map(|kind| kind.scope.clone()).collect();
+    let scopes = catalog.all_types().iter().map(|kind| kind.scope.clone()).collect();
     Login { id: operators_id(workspace), workspace: workspace.into(), scopes, ..Login::default() }
 }
 
@@ -202,7 +202,8 @@ fn types_named<'a>(
     if let Ok(kind) = catalog.get(name) {
         return Ok(vec![kind]);
     }
-    let readable: Vec<_> = catalog.types().iter().filter(|kind| owner.view(kind).is_ok()).collect();
+    let offered = if name.starts_with("rookery.") { catalog.all_types() } else { catalog.types() };
+    let readable: Vec<_> = offered.iter().filter(|kind| owner.view(kind).is_ok()).collect();
     let matching: Vec<_> = readable.iter().copied().filter(|kind| stands_for(name, &kind.name)).collect();
     let Some(first) = matching.first() else {
         let names: Vec<_> = readable.iter().map(|kind| kind.name.as_str()).collect();

@@ -50,6 +50,14 @@ pub struct Login {
     pub client: Option<Client>,
 }
 
+/// What is kept of a login that was removed, so that the past can name it.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FormerLogin {
+    pub id: String,
+    pub name: String,
+    pub at: Moment,
+}
+
 /// The application behind a login, as it describes itself.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct Client {

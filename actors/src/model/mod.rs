@@ -1,5 +1,6 @@
 //! Plain data and pure functions, on which everything else builds.
 
+pub mod alert;
 pub mod budget;
 pub mod catalog;
 pub mod count;

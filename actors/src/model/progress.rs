@@ -20,6 +20,7 @@ pub struct Progress {
     pub lost: Option<(Position, Position)>,
     pub streak: Option<Streak>,
     pub budget: Budget,
+    pub misses: Option<Misses>,
 }
 
 impl Progress {
@@ -55,6 +56,30 @@ impl Waiting {
     /// From where the log has to be read to make `known` exact.
     pub fn uncounted_after(&self, known: Count) -> Position {
         self.after.filter(|_| !known.is_exact).unwrap_or(self.through)
+    }
+}
+
+/// The attempts since a callback's last 2xx, the declined ones too. They tell operators of its health.
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Misses {
+    pub since: Moment,
+    pub count: u32,
+    /// The latest was answered with 410 or 413.
+    pub is_declined: bool,
+}
+
+impl Misses {
+    /// Fewer than this may be a hiccup, which is worth no alert.
+    const OUTAGE: u32 = 3;
+
+    pub fn add(earlier: Option<Self>, is_declined: bool, now: Moment) -> Self {
+        let (since, count) = earlier.map_or((now, 0), |earlier| (earlier.since, earlier.count));
+        Self { since, count: count.saturating_add(1), is_declined }
+    }
+
+    /// When the outage began, if this is one.
+    pub fn outage(self) -> Option<Moment> {
+        (self.count >= Self::OUTAGE).then_some(self.since)
     }
 }
 

@@ -6,3 +6,6 @@ pub const WEBHOOK_SCOPE: &str = "webhooks:write";
 pub fn is_scope(text: &str) -> bool {
     (1..=200).contains(&text.len()) && text.bytes().all(|byte| byte.is_ascii_graphic() && !b"\"\\".contains(&byte))
 }
+
+/// The scope of Rookery's own event types. No default and no pattern gives it to a login.
+pub const HEALTH_SCOPE: &str = "rookery:health";

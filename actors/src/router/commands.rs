@@ -9,7 +9,6 @@ use serde::{Deserialize, Serialize};
 use tokio::sync::oneshot;
 
 use super::drops::Unsettled;
-use super::endings::{Ended, Endings};
 use super::judge::Occasion;
 use super::listeners::Holds;
 use super::notices::{Notice, Notices};
@@ -23,7 +22,7 @@ use crate::registry::{Actors, Matching, Registry};
 use crate::shared::Shared;
 use crate::store::StoreResult;
 use crate::subscription::{Mail, Report};
-use crate::troubles::Trouble;
+use crate::troubles::{Trouble, Wanted};
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub enum Command {
@@ -44,12 +43,6 @@ pub enum Command {
     },
     /// To every router: up to this many subscriptions that the event at this position was routed to.
     Matching(Position, usize),
-    /// To every router: up to `limit` subscriptions that have lately ended, or just the one.
-    Ended {
-        id: Option<SubscriptionId>,
-        workspace: Option<String>,
-        limit: usize,
-    },
     /// To every router: what it has lately refused or ignored.
     Notices,
     /// To every router: how its sources are doing.
@@ -58,8 +51,8 @@ pub enum Command {
     WriteHistory,
     /// To every router: events may now have a layout that is not in its own catalog.
     LearnLayouts,
-    /// To every router: the subscriptions that it holds for want of their type.
-    Held,
+    /// To every router: the subscriptions that it holds for want of their type, in one workspace or all.
+    Held(Option<String>),
     /// To every router: those end now.
     EndHeld,
     /// To every router: this client's request `number` wants the listener. The reply counts other clients that hold it.
@@ -76,12 +69,8 @@ pub enum Command {
     HeldListeners(Vec<String>),
     /// To every router: which of these subscriptions are not healthy.
     Troubles(Vec<SubscriptionId>),
-    /// To every router: its first `limit` subscriptions with this trouble.
-    Troubled {
-        trouble: Trouble,
-        after: Option<SubscriptionId>,
-        limit: usize,
-    },
+    /// To every router: its subscriptions with one trouble.
+    Troubled(Wanted),
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
@@ -93,7 +82,6 @@ pub enum Reply {
     Actor(Inspection),
     Count(usize),
     Ids(Vec<SubscriptionId>),
-    Ended(Vec<Ended>),
     Notices(Vec<Notice>),
     Sources(HashMap<String, SourceStatus>),
     Held(Held),
@@ -127,7 +115,6 @@ pub struct Commands {
     pub(super) recorder: Arc<Recorder>,
     pub(super) open_streams: Arc<OpenStreams>,
     pub(super) holds: Arc<Holds>,
-    pub(super) endings: Arc<Endings>,
     pub(super) notices: Arc<Notices>,
     pub(super) sources: Arc<SourceStatuses>,
 }
@@ -166,7 +153,7 @@ impl Commands {
             Command::WriteHistory => self.recorder.write_history().await.map(|()| Reply::Nothing)?,
             Command::LearnLayouts => self.owner.put_in_force(None).await.map(|_| Reply::Nothing)?,
             Command::Streams { ref login } => Reply::Count(self.open_streams.count(login)),
-            Command::Held => Reply::Held(self.owner.held().await?),
+            Command::Held(ref workspace) => Reply::Held(self.owner.held(workspace.as_deref()).await?),
             Command::EndHeld => Reply::Held(self.owner.end_held().await?),
             Command::Claim { ref listener, ref client, number } => {
                 Reply::Count(self.holds.claim(listener, client, number))
@@ -177,14 +164,9 @@ impl Commands {
             }
             Command::HeldListeners(ref listeners) => Reply::Listeners(self.holds.held(listeners)),
             Command::Troubles(ref ids) => Reply::Troubles(self.shared.troubles.of(ids)),
-            Command::Troubled { trouble, after, limit } => {
-                Reply::Ids(self.shared.troubles.first(trouble, after, limit))
-            }
+            Command::Troubled(ref wanted) => Reply::Ids(self.shared.troubles.first(wanted)),
             Command::Notices => Reply::Notices(self.notices.list()),
             Command::Sources => Reply::Sources(self.sources.all()),
-            Command::Ended { id, ref workspace, limit } => {
-                Reply::Ended(self.endings.list(id, workspace.as_deref(), limit))
-            }
         })
     }
 

@@ -53,7 +53,7 @@ pub fn judge(
         (Err(refusal @ (Refusal::UnknownEvent(_) | Refusal::SchemaChanged | Refusal::PayloadChanged)), _) => {
             Judgement::Remove(Some(refusal))
         }
-        (Err(_), _) => Judgement::Restart(Status::Suspended, None),
+        (Err(refusal), _) => Judgement::Restart(Status::Suspended, Some(refusal)),
     }
 }
 

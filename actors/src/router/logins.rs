@@ -5,8 +5,9 @@ use std::sync::Arc;
 use super::background::{Retrier, change_all, detached};
 use super::commands::{Command, Commands};
 use super::listeners::Listeners;
-use crate::model::login::Login;
+use crate::model::login::{FormerLogin, Login};
 use crate::model::subscription::tag;
+use crate::model::time::Moment;
 use crate::shared::Shared;
 use crate::store::StoreResult;
 
@@ -22,12 +23,20 @@ impl Logins {
     pub async fn change(
         self: &Arc<Self>,
         id: &str,
-        change: impl FnMut(Option<Login>) -> Option<Login> + 'static,
+        mut change: impl FnMut(Option<Login>) -> Option<Login> + 'static,
     ) -> StoreResult<Option<Login>> {
         let (logins, id) = (self.clone(), id.to_owned());
         detached(async move {
             let changed = async {
+                let mut before = None;
+                let change = |old: Option<Login>| {
+                    before.clone_from(&old);
+                    change(old)
+                };
                 let login = logins.shared.directory.update(&id, change).await?;
+                if let (Some(before), None) = (before, &login) {
+                    logins.remember(before).await?;
+                }
                 logins.enforce(&id).await.map(|()| login)
             };
             let outcome = changed.await;
@@ -37,6 +46,10 @@ impl Logins {
             outcome
         })
         .await
+    }
+
+    async fn remember(&self, Login { id, name, .. }: Login) -> StoreResult<()> {
+        self.shared.directory.put(&FormerLogin { id, name, at: Moment::now() }).await
     }
 
     async fn enforce(&self, id: &str) -> StoreResult<()> {
@@ -52,6 +65,7 @@ impl Logins {
         }
         if !grants.is_empty() && directory.get::<Login>(id).await?.is_none() {
             for grant in grants {
+                self.remember(grant.clone()).await?;
                 directory.remove::<Login>(&grant.id).await?;
             }
         }

@@ -1,4 +1,4 @@
-//! The router's recurring work: admission's timer, checkpoints, history, retention, and subscriptions and
+//! The router's recurring work: admission's timer, checkpoints, history, alerts, retention, and subscriptions and
 //! listeners that are over.
 
 use std::sync::Arc;
@@ -15,7 +15,9 @@ use super::listeners::Listeners;
 use super::owner::Owner;
 use super::recorder::Recorder;
 use super::retention::Retention;
+use super::{alerts, endings};
 use crate::failure_log::FailureLog;
+use crate::model::alert::Alert;
 use crate::model::subscription::SubscriptionId;
 use crate::model::time::Moment;
 use crate::registry::{ClockStepped, Registry};
@@ -36,7 +38,11 @@ pub struct Maintenance {
 }
 
 impl Maintenance {
-    pub async fn run(self, mut overs: mpsc::UnboundedReceiver<(SubscriptionId, Option<u64>)>) {
+    pub async fn run(
+        self,
+        mut overs: mpsc::UnboundedReceiver<(SubscriptionId, Option<u64>)>,
+        raised: mpsc::UnboundedReceiver<Alert>,
+    ) {
         // An actor that is still there a second later says so again, so a failure here needs no retry.
         let reap = async |(id, finished): (_, Option<u64>)| {
             drop(self.owner.refresh(id, finished.map_or(Occasion::Routine, Occasion::Finished)).await)
@@ -59,6 +65,9 @@ impl Maintenance {
             every(Duration::from_secs(1), "retention", async || retention.trim(&self.shared).await),
             every(Duration::from_secs(1), "measuring the backlog", async || self.recorder.measure_backlog().await),
             every(self.listeners.sweep_period(), "ending unused listeners", async || self.listeners.sweep().await),
+            every(endings::sweep_period(&self.shared), "forgetting old endings", async || endings::sweep(&self.shared)
+                .await),
+            alerts::store_raised(&self.shared, &self.owner.catalogs, raised),
             every(Duration::from_secs(1), "watching the clock", watch_clock),
         );
     }

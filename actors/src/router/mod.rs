@@ -1,5 +1,6 @@
 //! The router: the interface through which handlers reach events and subscriptions, in one part for each job.
 
+mod alerts;
 mod background;
 mod catalogs;
 mod commands;
@@ -31,12 +32,11 @@ use self::background::Retrier;
 use self::catalogs::{Catalogs, with_history};
 pub use self::commands::{Command, Commands, Inspection, Peers, Reply};
 use self::drops::Drops;
-pub use self::endings::Ended;
-use self::endings::Endings;
+pub use self::endings::{Ending, remove_where};
 use self::listeners::{Holds, Listeners};
 pub use self::logins::Logins;
 use self::maintenance::Maintenance;
-pub use self::notices::{Draft, Notice, Notices, Topic};
+pub use self::notices::{Draft, Notice, Notices, RefusedEvent, Topic};
 use self::open_streams::OpenStreams;
 pub use self::open_streams::StreamInfo;
 pub use self::owner::{Held, Owner};
@@ -47,6 +47,7 @@ pub use self::streams::{Frame, Stream, StreamSlot, Streams};
 pub use self::subscriptions::{Identity, SubscribeRequest, Subscribed, Subscriptions};
 use crate::callback::{Callbacks, Dialer};
 use crate::metrics::Metrics;
+use crate::model::alert::Alert;
 use crate::model::catalog::Catalog;
 use crate::model::event::{Event, EventId};
 use crate::model::settings::Settings;
@@ -109,6 +110,7 @@ impl Router {
             arbiter.spawn(supervisor.task("arbiter", std::future::pending::<()>()));
         }
         let (over, overs) = mpsc::unbounded_channel();
+        let (alerts, raised) = mpsc::unbounded_channel();
         let shared = Arc::new(Shared {
             callbacks: Callbacks::new(dialer, settings.sockets, cores),
             reader: Reader { log },
@@ -123,13 +125,13 @@ impl Router {
             directory,
             metrics,
             over,
+            alerts,
         });
         let actors = Actors::default();
         let registry = Registry::start(shared.clone(), arbiters.clone(), actors.clone(), routed);
 
         let notices = Arc::<Notices>::default();
         let sources = Arc::<SourceStatuses>::default();
-        let endings = Arc::<Endings>::default();
         let open_streams = Arc::<OpenStreams>::default();
         let holds = Arc::<Holds>::default();
         let retrier = Retrier::new();
@@ -139,7 +141,6 @@ impl Router {
             registry: registry.clone(),
             catalogs: catalogs.clone(),
             open_streams: open_streams.clone(),
-            endings: endings.clone(),
             recorder: recorder.clone(),
             drops: Drops::new(shared.clone(), catalogs.clone()).into(),
             is_in_cluster: peers.is_some(),
@@ -152,7 +153,6 @@ impl Router {
             owner: owner.clone(),
             recorder: recorder.clone(),
             open_streams: open_streams.clone(),
-            endings: endings.clone(),
             notices: notices.clone(),
             sources: sources.clone(),
             holds: holds.clone(),
@@ -164,7 +164,6 @@ impl Router {
             commands: commands.clone(),
             retrier: retrier.clone(),
             subscribing: Default::default(),
-            endings,
         });
         let streams = Arc::new(Streams {
             shared: shared.clone(),
@@ -193,7 +192,8 @@ impl Router {
             let (supervisor, shared, catalogs) = deriving;
             actix_rt::spawn(supervisor.task("derived types", derive::run(shared, catalogs)));
         });
-        arbiters[0].spawn_fn(move || drop(actix_rt::spawn(supervisor.task("maintenance", maintenance.run(overs)))));
+        arbiters[0]
+            .spawn_fn(move || drop(actix_rt::spawn(supervisor.task("maintenance", maintenance.run(overs, raised)))));
         Ok(Self {
             subscriptions,
             logins,
@@ -212,6 +212,11 @@ impl Router {
     /// Stores events durably. Routing follows the log, so it does not depend on the caller staying.
     pub async fn publish(&self, events: Vec<Event>) -> StoreResult<Vec<(EventId, Acceptance)>> {
         publish::publish(&self.shared, events).await
+    }
+
+    /// Stores the event that tells of a change in Rookery's own health.
+    pub async fn alert(&self, alert: Alert) -> StoreResult<()> {
+        alerts::store(&self.shared, &self.catalogs, &[alert]).await
     }
 
     /// Puts a new catalog in force, holds the subscriptions that it does not allow, and says whether anything changed.

@@ -29,6 +29,15 @@ pub struct Notice {
     pub at: Moment,
     pub count: u64,
     pub draft: Option<Draft>,
+    pub event: Option<RefusedEvent>,
+}
+
+/// What a refused event said of itself.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct RefusedEvent {
+    pub id: Option<String>,
+    pub name: Option<String>,
+    pub workspace: Option<String>,
 }
 
 /// The configuration that would offer a type which was ignored.
@@ -48,7 +57,7 @@ impl Notices {
     }
 
     pub fn add(&self, topic: Topic, workspace: Option<&str>, who: &str, detail: &str) {
-        self.add_with(topic, workspace, who, detail, || None);
+        self.add_with(topic, workspace, (who, None), detail, || None);
     }
 
     /// `draft` is called only for the first of the notices that are alike.
@@ -56,14 +65,18 @@ impl Notices {
         &self,
         topic: Topic,
         workspace: Option<&str>,
-        who: &str,
+        (who, event): (&str, Option<RefusedEvent>),
         detail: &str,
         draft: impl FnOnce() -> Option<Draft>,
     ) {
         tracing::debug!(?topic, workspace, who, detail, "notice");
         let (who, detail) = (shorten(who, 200), shorten(detail, 600));
-        let is_alike =
-            |notice: &Notice| notice.detail == detail && notice.who == who && notice.workspace.as_deref() == workspace;
+        let is_alike = |notice: &Notice| {
+            notice.detail == detail
+                && notice.who == who
+                && notice.workspace.as_deref() == workspace
+                && notice.event == event
+        };
         let is_first = !self.0[topic as usize].lock().iter().any(is_alike);
         let draft = is_first.then(draft).flatten();
         let mut notices = self.0[topic as usize].lock();
@@ -80,6 +93,7 @@ impl Notices {
             at: Moment::now(),
             count,
             draft,
+            event,
         });
     }
 }

@@ -14,13 +14,12 @@ use tokio::sync::{Mutex, oneshot};
 
 use super::background::{CHANGES_AT_ONCE, change_all, detached};
 use super::catalogs::{Catalogs, with_history};
-use super::derive;
 use super::drops::{Drops, Unsettled};
-use super::endings::Endings;
 use super::judge::{Judgement, Occasion, judge};
 use super::locks::Locks;
 use super::open_streams::OpenStreams;
 use super::recorder::Recorder;
+use super::{derive, endings};
 use crate::model::catalog::Catalog;
 use crate::model::login::Login;
 use crate::model::refusal::Refusal;
@@ -42,12 +41,21 @@ fn count_by_type(records: &[Arc<Subscription>]) -> Held {
     held
 }
 
+fn reason(cause: &Refusal) -> &'static str {
+    match cause {
+        Refusal::UnknownEvent(_) => "type_removed",
+        Refusal::SchemaChanged => "filters_changed",
+        Refusal::PayloadChanged => "payload_changed",
+        Refusal::Revoked => "login_revoked",
+        _ => "access_lost",
+    }
+}
+
 pub struct Owner {
     pub(super) shared: Arc<Shared>,
     pub(super) registry: Addr<Registry>,
     pub(super) catalogs: Arc<Catalogs>,
     pub(super) open_streams: Arc<OpenStreams>,
-    pub(super) endings: Arc<Endings>,
     pub(super) recorder: Arc<Recorder>,
     pub(super) drops: Arc<Drops>,
     pub(super) is_in_cluster: bool,
@@ -147,19 +155,15 @@ impl Owner {
             if self.shared.state.write_subscription(write).await? != Written::Done {
                 continue;
             }
-            ended = ended.or(saved.and_then(Unsettled::of));
-            if has_ended {
-                let reason = match &cause {
-                    None => "lease_ended",
-                    Some(Refusal::UnknownEvent(_)) => "type_removed",
-                    Some(Refusal::SchemaChanged) => "filters_changed",
-                    Some(Refusal::PayloadChanged) => "payload_changed",
-                    Some(Refusal::Revoked) => "login_revoked",
-                    Some(_) => "access_lost",
-                };
-                let lapsed = || format!("Its lease ended at {} without a renewal.", record.lease_end);
-                self.endings.add(&record, reason, cause.map_or_else(lapsed, |cause| cause.to_string()));
+            if let Some(saved) = saved.as_ref().filter(|_| has_ended || cause.is_some()) {
+                match cause {
+                    Some(cause) => {
+                        endings::note(&self.shared, saved, has_ended, reason(&cause), cause.to_string()).await
+                    }
+                    None => endings::note_lapse(&self.shared, saved).await,
+                }
             }
+            ended = ended.or(saved.and_then(Unsettled::of));
         }
         Ok((None, ended))
     }
@@ -214,8 +218,10 @@ impl Owner {
     }
 
     /// The subscriptions that are held here.
-    pub(super) async fn held(&self) -> StoreResult<Held> {
-        Ok(count_by_type(&self.registry.send(ListHeld).await?))
+    pub(super) async fn held(&self, workspace: Option<&str>) -> StoreResult<Held> {
+        let mut records = self.registry.send(ListHeld).await?;
+        records.retain(|record| workspace.is_none_or(|workspace| *workspace == *record.workspace));
+        Ok(count_by_type(&records))
     }
 
     /// Ends them, and says which they were.
@@ -227,7 +233,7 @@ impl Owner {
     }
 
     async fn warn_of_held(&self) -> StoreResult<()> {
-        for (name, subscriptions) in self.held().await? {
+        for (name, subscriptions) in self.held(None).await? {
             tracing::warn!(
                 name,
                 subscriptions,

@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::background::{Retrier, detached};
 use super::commands::{Command, Commands, Inspection, Reply};
 use super::drops::Unsettled;
-use super::endings::Endings;
+use super::endings::{self, Ending};
 use super::judge::is_held;
 use super::locks::Locks;
 use super::owner::Held;
@@ -29,7 +29,7 @@ use crate::reader::Resume;
 use crate::shared::Shared;
 use crate::store::{Record, Saved, StoreResult, SubscriptionWrite, Written};
 use crate::subscription::Report;
-use crate::troubles::Trouble;
+use crate::troubles::{Trouble, Wanted};
 
 /// With its login, this is all that tells one subscription from another.
 pub struct Identity {
@@ -83,7 +83,6 @@ impl Record for Unverified {
 pub struct Subscriptions {
     pub(super) shared: Arc<Shared>,
     pub(super) commands: Arc<Commands>,
-    pub(super) endings: Arc<Endings>,
     pub(super) retrier: Retrier,
     /// One subscribe at a time for each id, so that identical calls share a challenge.
     pub(super) subscribing: Locks,
@@ -195,6 +194,9 @@ impl Subscriptions {
             Written::Conflict => return Ok(None),
             Written::NoRoom => return Err(no_room),
         }
+        if let Some(lapsed) = lapsed.as_ref().filter(|lapsed| lapsed.subscription.takes_room()) {
+            endings::note_lapse(&self.shared, lapsed).await;
+        }
         let report = self.refresh(id, lapsed.and_then(Unsettled::of)).await?.map(|inspection| inspection.report);
         let renewal = live.map(|_| report.unwrap_or(Report { watermark: start, ..Report::default() }));
         let cursor = selector
@@ -269,18 +271,21 @@ impl Subscriptions {
             while let Some(saved) = this.shared.state.saved(id).await?.filter(is_live) {
                 let old = saved.subscription.clone();
                 let mut new = Subscription { revision: rand::random(), ..Subscription::clone(&old) };
-                let mut dropped = None;
                 new.pause.is_on = switch == Switch::Pause;
                 if switch == Switch::SkipBacklog {
                     new.generation = rand::random();
                     new.start = this.shared.reader.log.bounds().await?.head;
                     new.pause.skip(old.start + 1..=new.start);
                     new.pause.budget = saved.progress.as_ref().map(|progress| progress.budget).unwrap_or_default();
-                    dropped = Unsettled::of(saved);
                 }
                 let write = SubscriptionWrite { id, old: Some(old.revision), new: Some(new.into()), limit: u64::MAX };
                 if this.write(write).await? == Written::Done {
-                    return this.refresh(id, dropped).await.map(|_| true);
+                    let dropped = Some(saved).filter(|_| switch == Switch::SkipBacklog);
+                    if let Some(saved) = &dropped {
+                        let detail = "An operator skipped its backlog.".into();
+                        endings::note(&this.shared, saved, false, Ending::SKIPPED, detail).await;
+                    }
+                    return this.refresh(id, dropped.and_then(Unsettled::of)).await.map(|_| true);
                 }
             }
             Ok(false)
@@ -294,22 +299,17 @@ impl Subscriptions {
         Ok(replies.flat_map(|reply| if let Reply::Troubles(found) = reply { found } else { vec![] }).collect())
     }
 
-    /// The first `limit` subscriptions with this trouble, in the order of their ids.
-    pub async fn troubled(
-        &self,
-        trouble: Trouble,
-        after: Option<SubscriptionId>,
-        limit: usize,
-    ) -> StoreResult<Vec<SubscriptionId>> {
-        let replies = self.commands.ask_all(Command::Troubled { trouble, after, limit }).await?.into_iter();
+    pub async fn troubled(&self, wanted: Wanted) -> StoreResult<Vec<SubscriptionId>> {
+        let limit = wanted.limit;
+        let replies = self.commands.ask_all(Command::Troubled(wanted)).await?.into_iter();
         let ids: BTreeSet<_> =
             replies.flat_map(|reply| if let Reply::Ids(ids) = reply { ids } else { vec![] }).collect();
         Ok(ids.into_iter().take(limit).collect())
     }
 
     /// The subscriptions that the catalog does not allow, and that wait for it to change or for `end_held`.
-    pub async fn held(&self) -> StoreResult<Held> {
-        Ok(add_up(self.commands.ask_all(Command::Held).await?))
+    pub async fn held(&self, workspace: Option<&str>) -> StoreResult<Held> {
+        Ok(add_up(self.commands.ask_all(Command::Held(workspace.map(Into::into))).await?))
     }
 
     pub async fn end_held(&self) -> StoreResult<Held> {
@@ -347,9 +347,8 @@ impl Subscriptions {
                     } else {
                         ("unsubscribed", "Its client unsubscribed.")
                     };
-                    this.endings.add(&record, reason, detail.into());
-                    this.refresh(id, Unsettled::of(saved)).await?;
-                    return Ok(true);
+                    let noted = endings::note(&this.shared, &saved, true, reason, detail.into());
+                    return tokio::join!(this.refresh(id, Unsettled::of(saved.clone())), noted).0.map(|_| true);
                 }
             }
             // An earlier call may have failed after its write.

@@ -6,7 +6,7 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use super::{Document, DocumentWrite, StateStore, StoreError, StoreResult};
-use crate::model::login::Login;
+use crate::model::login::{FormerLogin, Login};
 use crate::model::selector::Selector;
 use crate::model::time::Moment;
 
@@ -86,6 +86,14 @@ impl Directory {
         }
     }
 
+    /// The name of a login, also of one that is gone.
+    pub async fn login_name(&self, id: &str) -> StoreResult<Option<String>> {
+        match self.get::<Login>(id).await? {
+            Some(login) => Ok(Some(login.name)),
+            None => Ok(self.get::<FormerLogin>(id).await?.map(|login| login.name)),
+        }
+    }
+
     /// A stored selector as it woke its login at an earlier time.
     pub async fn with_rules_at(&self, login: &str, selector: Selector, time: Moment) -> StoreResult<Selector> {
         let login = self.get::<Login>(login).await?.unwrap_or_default();
@@ -127,6 +135,14 @@ impl Record for Login {
             ("subject", self.subject.as_ref()),
         ];
         tags.into_iter().filter_map(|(name, value)| Some(format!("{name}:{}", value?))).collect()
+    }
+}
+
+impl Record for FormerLogin {
+    const KIND: &str = "former_login";
+
+    fn id(&self) -> &str {
+        &self.id
     }
 }
 

@@ -17,12 +17,13 @@ use tokio::task::{JoinError, JoinSet};
 use tokio::time::{Instant, Sleep};
 
 use super::attempt::{self, Done, Sender};
+use super::herald::Herald;
 use super::machine::{Machine, Report};
 use super::step::Step;
 use crate::callback::Permit;
 use crate::model::count::Count;
 use crate::model::cursor::Position;
-use crate::model::history::Verdict;
+use crate::model::history::{Entry, Verdict};
 use crate::model::progress::Progress;
 use crate::model::selector::Selector;
 use crate::model::subscription::{Status, Subscription, SubscriptionId};
@@ -122,8 +123,7 @@ pub struct SubscriptionActor {
     is_watched: bool,
     has_row: bool,
     is_over: bool,
-    /// What operators have been told.
-    trouble: Option<Trouble>,
+    herald: Herald,
     /// Taken when the actor is told to stop, so it is still here only after a panic.
     guard: Option<(Arc<Recipient<Died>>, u64)>,
 }
@@ -152,9 +152,10 @@ impl SubscriptionActor {
             is_watched,
             has_row: is_watched,
             is_over: false,
-            trouble: None,
+            herald: Herald::default(),
             guard: Some(guard),
         };
+        actor.herald.tell_outage(&actor.sender.shared, &live.record, &actor.machine);
         actor.update(live);
         actor
     }
@@ -175,9 +176,8 @@ impl SubscriptionActor {
     }
 
     fn tell_trouble(&mut self, trouble: Option<Trouble>) {
-        if let Some((_, incarnation)) = self.guard.as_ref().filter(|_| trouble != self.trouble) {
-            self.sender.shared.troubles.set(self.id(), *incarnation, trouble);
-            self.trouble = trouble;
+        if let Some((_, incarnation)) = self.guard {
+            self.herald.tell_trouble(&self.sender.shared, &self.sender.live.borrow().record, incarnation, trouble);
         }
     }
 
@@ -185,6 +185,23 @@ impl SubscriptionActor {
         if !std::mem::replace(&mut self.is_watched, true) {
             self.sender.shared.changed.lock().push(self.id());
         }
+    }
+
+    /// The history has them from now on, so that a trace shows them before their first attempt has ended.
+    fn redeliver(&mut self, positions: &[Position]) -> usize {
+        let (queued, subscription, at) = (self.machine.redeliver(positions, rand::random()), self.id(), Moment::now());
+        let entry = Entry {
+            position: 0,
+            subscription,
+            at,
+            took_ms: 0,
+            verdict: Verdict::Queued,
+            answer: None,
+            is_redelivery: true,
+        };
+        queued.iter().for_each(|&position| self.sender.shared.record(Entry { position, ..entry }));
+        self.changed();
+        queued.len()
     }
 
     fn snapshot(&mut self) -> Option<Row> {
@@ -219,9 +236,14 @@ impl SubscriptionActor {
             Done::FoundNewest { search, found, reach } => self.machine.found_newest(search, found, reach),
             Done::Tried { attempt, outcome, entry } => {
                 let goes_on = self.machine.finish(attempt, outcome, now, rand::random(), &shared.settings.retries);
+                let record = &self.sender.live.borrow().record;
+                self.herald.tell_outage(shared, record, &self.machine);
                 if let Some(mut entry) = entry {
                     if entry.verdict == Verdict::Failed && !goes_on {
                         entry.verdict = Verdict::GivenUp;
+                    }
+                    if attempt.kind.is_event() && !goes_on && entry.verdict != Verdict::Delivered {
+                        self.herald.tell_given_up(shared, record, now);
                     }
                     shared.note(attempt.kind, entry);
                 }
@@ -264,6 +286,9 @@ impl SubscriptionActor {
                 Step::FindNewest(search) => self.spawn(attempt::find_newest(sender, search)),
                 Step::CountExpired(count) => {
                     metrics.count_drops(Verdict::Expired, count);
+                    if count.value > 0 {
+                        self.herald.tell_given_up(&sender.shared, &sender.live.borrow().record, now);
+                    }
                     self.changed();
                 }
                 Step::Wait(deadline) => {
@@ -347,10 +372,7 @@ impl Handler<Mail> for SubscriptionActor {
             Mail::Snapshot(reply) => drop(reply.send((self.id(), self.snapshot()))),
             Mail::Inspect { retries, reply } => drop(reply.send(self.machine.report(retries, Moment::now()))),
             Mail::RetryNow(reply) => drop(reply.send(self.machine.retry_now())),
-            Mail::Redeliver(positions, reply) => {
-                self.changed();
-                let _ = reply.send(self.machine.redeliver(&positions, rand::random()));
-            }
+            Mail::Redeliver(positions, reply) => drop(reply.send(self.redeliver(&positions))),
             Mail::Wake => self.timer_at = Moment(0),
             Mail::Stop { routed, reply } => {
                 self.take_finished();

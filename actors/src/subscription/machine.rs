@@ -1,5 +1,6 @@
 //! Decides what one subscription sends, and when. It is handed the time, does no I/O, and holds positions only.
 
+use std::collections::HashSet;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -12,7 +13,7 @@ use super::step::{Found, Order, Outcome, Search, Step};
 use crate::model::budget::Budget;
 use crate::model::cursor::Position;
 use crate::model::limits::RETRIES;
-use crate::model::progress::{Attempt, Extra, Kind, LastError, Progress, Waiting};
+use crate::model::progress::{Attempt, Extra, Kind, LastError, Misses, Progress, Waiting};
 use crate::model::settings::RetryPolicy;
 use crate::model::time::Moment;
 use crate::troubles::Trouble;
@@ -30,6 +31,8 @@ pub struct Report {
     pub last_delivery_at: Option<Moment>,
     pub error: Option<LastError>,
     pub is_down: bool,
+    /// Its latest attempt was answered with 410 or 413.
+    pub is_declining: bool,
     pub window: u8,
     pub in_flight: usize,
     pub waiting: Waiting,
@@ -58,6 +61,7 @@ pub struct Machine {
     budget: Budget,
     pub backlog: Backlog,
     health: Health,
+    misses: Option<Misses>,
     in_flight: Vec<Attempt>,
     retries: Retries,
     lost: Option<(Position, Position)>,
@@ -73,12 +77,13 @@ pub struct Machine {
 impl Machine {
     /// Carries on from a checkpoint. Routing is now at `routed`.
     pub fn resume(progress: Progress, routed: Position) -> Self {
-        let Progress { waiting, retries, lost, streak, budget } = progress;
+        let Progress { waiting, retries, lost, streak, budget, misses } = progress;
         let mut machine = Self {
             backlog: Backlog::resume(waiting, routed),
             health: Health::resume(streak, retries.len()),
             lost,
             budget,
+            misses,
             ..Self::default()
         };
         retries.into_iter().for_each(|attempt| machine.retries.push(attempt));
@@ -172,11 +177,20 @@ impl Machine {
     pub fn trouble(&self, now: Moment) -> Option<Trouble> {
         if self.is_paused {
             Some(Trouble::Paused)
-        } else if self.health.streak().is_some() {
+        } else if self.is_failing() {
             Some(Trouble::Failing)
         } else {
             self.throttled_until(now).map(|_| Trouble::Throttled)
         }
+    }
+
+    fn is_failing(&self) -> bool {
+        self.misses.is_some() || self.health.streak().is_some()
+    }
+
+    /// Since when the callback has taken nothing, once that is more than a hiccup.
+    pub fn outage(&self) -> Option<Moment> {
+        self.misses?.outage()
     }
 
     /// Begins the attempt that `next` has just asked for.
@@ -256,6 +270,8 @@ impl Machine {
                 return goes_on;
             }
         }
+        self.misses =
+            (outcome != Outcome::Delivered).then(|| Misses::add(self.misses, outcome == Outcome::Declined, now));
         self.is_retry_next = is_first_try;
         goes_on
     }
@@ -306,12 +322,16 @@ impl Machine {
         self.backing_off = now..now + duration;
     }
 
-    /// Returns how many of the events there was room for.
-    pub fn redeliver(&mut self, positions: &[Position], round: u32) -> usize {
-        let taken = positions.iter().take(RETRIES.saturating_sub(self.retries.len()));
+    /// Returns the events that it has queued: those that there was room for, and that are not queued again already.
+    pub fn redeliver(&mut self, positions: &[Position], round: u32) -> Vec<Position> {
+        let again = self.in_flight.iter().chain(self.retries.iter()).filter(|attempt| attempt.kind == Kind::Redelivery);
+        let queued: HashSet<_> = again.map(|attempt| attempt.position).collect();
+        let new = positions.iter().copied().filter(|position| !queued.contains(position));
+        let taken: Vec<_> = new.take(RETRIES.saturating_sub(self.retries.len())).collect();
+        for position in &taken {
+            self.retries.push(Attempt { round, ..Attempt::first(Kind::Redelivery, *position) });
+        }
         taken
-            .map(|position| self.retries.push(Attempt { round, ..Attempt::first(Kind::Redelivery, *position) }))
-            .count()
     }
 
     /// Gives every waiting retry an extra attempt now, and returns how many there are.
@@ -347,7 +367,7 @@ impl Machine {
             self.backlog.shrink_to_fit();
             self.in_flight.shrink_to_fit();
         }
-        if self.is_settled() && self.budget == Budget::default() {
+        if self.is_settled() && self.budget == Budget::default() && !self.is_failing() {
             return None;
         }
         self.retries.find_floor();
@@ -357,6 +377,7 @@ impl Machine {
             lost: self.lost,
             streak: self.health.streak(),
             budget: self.budget,
+            misses: self.misses,
         })
     }
 
@@ -370,6 +391,7 @@ impl Machine {
             last_delivery_at: self.last_delivery_at,
             error: self.health.streak().and_then(|streak| streak.error),
             is_down: self.health.is_down(),
+            is_declining: self.misses.is_some_and(|misses| misses.is_declined),
             window: self.health.window(),
             in_flight: self.in_flight.len(),
             waiting: self.backlog.waiting(),

@@ -4,6 +4,7 @@ mod actor;
 mod attempt;
 mod backlog;
 mod health;
+mod herald;
 mod machine;
 #[cfg(test)]
 mod machine_tests;

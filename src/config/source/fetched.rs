@@ -185,7 +185,7 @@ impl Reader<'_> {
             self.require(is_possible, key, "give a duration from \"10ms\" to a year");
         }
         let event = self.keys.event.clone().unwrap_or(MAIL_EVENT.into());
-        let is_own = self.config.catalog.get(&event).is_ok_and(|kind| kind.definition.from.is_none());
+        let is_own = self.config.catalog.get(&event).is_ok_and(|kind| kind.takes_events());
         self.require(is_own, "event", &format!("{event:?} must be a type under [[events]], and not a derived one"));
         let ca_file = self.keys.ca_file.as_ref().map(|file| self.folder.join(file));
         self.take(

@@ -94,7 +94,7 @@ impl Driver {
     async fn run(self) {
         let (name, statuses) = (&self.source.config.name, &self.router.sources);
         let mut progress = Progress { fetcher: self.source.fetcher(), memory: None, warned: HashSet::new() };
-        let mut failures = 0u32;
+        let (mut failures, mut told) = (0u32, None);
         loop {
             // Boxed, so that an idle source does not hold the room that a look needs.
             let error = Box::pin(self.look(&mut progress)).await.err();
@@ -117,6 +117,13 @@ impl Driver {
                 status.failures = failures;
                 error.iter().for_each(|error| status.note_error(&format!("{error:#}")));
             });
+            let is_failing = error.is_some();
+            if told != Some(is_failing) && self.router.ownership().holds(self.source.partition()) {
+                told = Box::pin(super::outage::tell(&self.router, &self.source.config, is_failing))
+                    .await
+                    .ok()
+                    .map(|()| is_failing);
+            }
             match error {
                 Some(_) => sleep(pause).await,
                 None => progress.fetcher.wait().await,

@@ -8,6 +8,7 @@ mod html;
 mod imap;
 mod list;
 mod memory;
+mod outage;
 mod timer;
 mod tool;
 mod web;

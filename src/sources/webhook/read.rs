@@ -106,7 +106,7 @@ fn take(item: &Item, index: usize, batch: &mut Batch, taken: &mut Taken) -> Resu
         name.extend([".", &action]);
     }
 
-    let Some(kind) = batch.catalog.get(&name).ok().filter(|kind| kind.definition.from.is_none()) else {
+    let Some(kind) = batch.catalog.get(&name).ok().filter(|kind| kind.takes_events()) else {
         taken.ignored_count += 1;
         let name = json::shorten(&name, 300).into_owned();
         if taken.ignored.len() < IGNORED_TYPES && taken.ignored.iter().all(|ignored| ignored.name != name) {
@@ -128,13 +128,19 @@ fn event(item: &Item, index: usize, kind: &EventType) -> Result<Event, Problem> 
         Some(shared) if !rule.each.0.is_empty() => in_item().or_else(|| Some(format!("{shared}-{index}").into())),
         own => own.or_else(in_item),
     };
-    let id = id.map(|id| EventId::given(&id));
     // A time that cannot be read is no reason to lose the event.
     let timestamp = item
         .texts(&rule.time_field)
         .find_map(|time| timestamp(&epoch_time(&time).map_or(time.into_owned(), |time| time.to_string())).ok());
-    let submission = Submission { workspace: &workspace(item, &data)?, id, timestamp, data: &data };
+    let submission = Submission {
+        workspace: &workspace(item, &data)?,
+        id: id.as_deref().map(EventId::given),
+        timestamp,
+        data: &data,
+    };
+    let where_to = submission.workspace;
     checked_or(kind, submission, (!rule.only_mapped).then(|| item.data()))
+        .map_err(|problem| problem.about(id.as_deref(), Some(&kind.name), Some(where_to)))
 }
 
 /// `workspace_field` is looked for in the item, and then in the payload.

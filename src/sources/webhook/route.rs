@@ -155,12 +155,14 @@ impl Visit<'_> {
         for Ignored { name: kind, workspace, sample } in &taken.ignored {
             let workspace = workspace.as_deref();
             if self.app.router.catalog().get(kind).is_ok() {
-                let detail = format!("{} is derived, so only Rookery makes it.", excerpt(kind));
+                let detail = format!("{} is derived or one of Rookery's own, so only Rookery makes it.", excerpt(kind));
                 notices.add(Topic::IgnoredType, workspace, &self.who(), &detail);
             } else {
                 let detail =
                     format!("{} is not in the catalog; `rookery events draft` writes its block.", excerpt(kind));
-                notices.add_with(Topic::IgnoredType, workspace, &self.who(), &detail, || draft::of(kind, name, sample));
+                notices.add_with(Topic::IgnoredType, workspace, (&self.who(), None), &detail, || {
+                    draft::of(kind, name, sample)
+                });
             }
         }
     }

@@ -3,6 +3,7 @@
 mod filter;
 mod keep;
 mod outline;
+pub mod own;
 mod text;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -16,6 +17,7 @@ use serde_json::{Map, Value, json};
 pub use self::filter::{Field, Filter, FilterDefinition, Op, Term, Terms};
 use self::keep::Keep;
 pub use self::outline::Outline;
+pub use self::own::is_own_type;
 pub use self::text::{Pattern, fold};
 use crate::model::refusal::Refusal;
 use crate::model::shape::Shape;
@@ -235,6 +237,11 @@ impl EventType {
         if self.broken_versions.contains(&version) { Err(Refusal::PayloadChanged) } else { Ok(()) }
     }
 
+    /// Whether sources may send it. Rookery alone makes derived types and its own.
+    pub fn takes_events(&self) -> bool {
+        self.definition.from.is_none() && !is_own_type(&self.name)
+    }
+
     pub fn filters(&self) -> &[Filter] {
         &self.filters[..self.definition.filters.len()]
     }
@@ -305,20 +312,32 @@ fn check(definition: &Definition) -> Vec<Mistake> {
     mistakes
 }
 
-/// The event types, in the order of the configuration.
-#[derive(Clone, Debug, Default)]
+/// The event types, in the order of the configuration, and then Rookery's own.
+#[derive(Clone, Debug)]
 pub struct Catalog {
     types: Vec<Arc<EventType>>,
     by_name: BTreeMap<String, usize>,
 }
 
+impl Default for Catalog {
+    fn default() -> Self {
+        Self::new(Vec::new())
+    }
+}
+
 impl Catalog {
-    pub fn new(types: Vec<EventType>) -> Self {
+    pub fn new(mut types: Vec<EventType>) -> Self {
+        types.extend_from_slice(own::types());
         let by_name = types.iter().enumerate().map(|(index, kind)| (kind.name.clone(), index)).collect();
         Self { types: types.into_iter().map(Arc::new).collect(), by_name }
     }
 
+    /// Those of the configuration. Defaults are made of these, so none has Rookery's own.
     pub fn types(&self) -> &[Arc<EventType>] {
+        &self.types[..self.types.len() - own::types().len()]
+    }
+
+    pub fn all_types(&self) -> &[Arc<EventType>] {
         &self.types
     }
 

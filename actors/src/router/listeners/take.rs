@@ -4,6 +4,8 @@ use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use super::{ListenerError, Listeners, tag};
+use crate::model::alert::Alert;
+use crate::model::catalog::is_own_type;
 use crate::model::count::Count;
 use crate::model::cursor::{Cursor, Position};
 use crate::model::event::Event;
@@ -62,6 +64,9 @@ impl Listeners {
         if let Some((left, next_at)) = listener.wakes_left(&selectors, Moment::now()) {
             let unsettled = self.count(&listener, &selectors, after, usize::MAX).await?.value;
             limit = limit.min(left.saturating_sub(unsettled) as usize);
+            if left == 0 && self.next_event(&listener, &selectors).await?.is_some_and(|next| !is_own_type(&next.name)) {
+                self.streams.shared.alert(Alert::throttled(&owner.workspace, &owner.id, Moment::now()));
+            }
             if limit == 0 {
                 return Ok(nothing((left == 0).then_some(next_at)));
             }
@@ -146,8 +151,9 @@ impl Listeners {
             Outcome::GivenUp => {
                 let selectors = self.selectors_for(&listener, owner)?;
                 let give_up = async |position: &Position| {
-                    if self.event_for(&selectors, *position).await?.is_none() {
-                        return Ok(());
+                    let Some(event) = self.event_for(&selectors, *position).await? else { return Ok(()) };
+                    if !is_own_type(&event.name) {
+                        shared.alert(Alert::given_up_by(&listener, &event.name, failure.at));
                     }
                     let event = SetAside { given_up: Some(failure.clone()), ..SetAside::new(&listener.id, *position) };
                     self.directory().put(&event).await.inspect(|()| _ = shared.metrics.listener_give_ups.inc())
@@ -197,6 +203,15 @@ impl Listeners {
             Listener { place, used_at: Moment::now(), ..old }
         };
         self.directory().update(&listener.id, |old| old.map(touch)).await.map(drop)
+    }
+
+    /// The oldest event that waits for it, if a short search finds one.
+    pub async fn next_event(&self, listener: &Listener, selectors: &[Selector]) -> StoreResult<Option<Arc<Event>>> {
+        let bounds = *self.streams.shared.reader.log.watch().borrow();
+        match listener.place.max(bounds.trimmed) {
+            after if after >= bounds.head => Ok(None),
+            after => Ok(self.page(listener, selectors, after + 1..=bounds.head, 1).await?.events.pop()),
+        }
     }
 
     /// How many events lie ahead of its place. From `most` on, or after a long search, that is a lower bound.
