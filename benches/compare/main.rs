@@ -3,6 +3,7 @@
 
 mod cluster;
 mod costly;
+mod dashboard;
 #[allow(dead_code, reason = "the tests use the rest")]
 #[path = "../../tests/black_box/support/dovecot.rs"]
 mod dovecot;
@@ -67,6 +68,7 @@ const GROUPS: &[Group] = groups![
     faults::outages,
     faults::repeats,
     costly::neighbours,
+    dashboard::dashboard,
     scale::drain,
     scale::million,
     scale::soak,

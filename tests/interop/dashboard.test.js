@@ -47,9 +47,9 @@ test("the dashboard of `rookery demo --keep`", async (t) => {
     await picture(page, "webhook");
     await press("Retry now");
     assert.match(await status(), /Retries brought forward: [1-9]/);
-    await press("Send a test event");
-    assert.match(await status(), /on its way/);
-    await reloadUntil("sent by an operator");
+    await page.getByRole("link", { name: "Send a test event" }).click();
+    await press("Send the event");
+    await page.getByText("sent by an operator").waitFor();
   });
 
   await t.test("a webhook is paused, found by its health, and resumed", async () => {
@@ -70,8 +70,10 @@ test("the dashboard of `rookery demo --keep`", async (t) => {
     await go("Webhooks");
     const id = (await page.getByRole("link", { name: "Support Agent" }).getAttribute("href")).split("/").at(-1);
     await page.goto(`${told.Dashboard}/events?name=order.placed`);
-    await page.locator("tbody a").first().click();
-    await page.getByLabel("Subscription id").fill(id);
+    await page.goto(
+      new URL(`${await page.locator("tbody a").first().getAttribute("href")}&refresh=0`, page.url()).href,
+    );
+    await page.getByLabel("Webhook or listener").selectOption(id);
     await press("Explain");
     assert.equal(await status(), 'It is for "ticket.opened", and the event is "order.placed".');
     await picture(page, "event");
@@ -101,6 +103,7 @@ test("the dashboard of `rookery demo --keep`", async (t) => {
 
   await t.test("a login is made, and a webhook deleted", async () => {
     await go("Logins");
+    await page.getByRole("link", { name: "New login" }).click();
     await page.getByLabel("Name", { exact: true }).fill("new agent");
     await page.getByRole("checkbox", { name: "orders:read" }).check();
     await press("Make the login");

@@ -68,7 +68,7 @@ export class Rig {
       const { headers, method } = incoming;
       const body = method === "POST" ? await text(incoming) : undefined;
       const response = await rig.hook.handler(new Request(rig.hook.origin + incoming.url, { method, headers, body }));
-      rig.hook.posts.push({ headers, body, status: response.status });
+      rig.hook.posts.push({ path: incoming.url, headers, body, status: response.status });
       outgoing.writeHead(response.status, Object.fromEntries(response.headers));
       outgoing.end(Buffer.from(await response.arrayBuffer()));
     });
@@ -98,8 +98,8 @@ export class Rig {
     this.env.ROOKERY_SERVER__LISTEN = new URL(this.url).host;
   }
 
-  async kill() {
-    this.child.kill("SIGKILL");
+  async kill(signal = "SIGKILL") {
+    this.child.kill(signal);
     await once(this.child, "exit");
   }
 
