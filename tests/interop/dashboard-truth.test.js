@@ -86,9 +86,11 @@ test("the dashboard leads to what is broken, and says what is so", async (t) => 
     await picture(page, "first-visit");
   });
 
-  const triage = await login("Support triage");
+  const [triage, crowd] = [await login("Support triage"), await login("Crowd")];
   for (let number = 0; number < 126; number++) {
-    await subscribe(triage, `Agent ${number}`, `/ok/${number}`, NOTE, { topic: number < 60 ? "many" : "none" });
+    await subscribe(number % 2 ? triage : crowd, `Agent ${number}`, `/ok/${number}`, NOTE, {
+      topic: number < 60 ? "many" : "none",
+    });
   }
   const failing = await subscribe(triage, LONG_NAME, "/failing");
   const declining = await subscribe(triage, "Archive", "/gone");
