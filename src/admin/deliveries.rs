@@ -1,7 +1,10 @@
 //! What became of an event at the webhooks that it matched, also at those that are gone.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
+use rookery_actors::model::catalog::EventType;
+use rookery_actors::model::cursor::Position;
 use rookery_actors::model::event::Event;
 use rookery_actors::model::failure::Failure;
 use rookery_actors::model::history::{Entry, Verdict};
@@ -80,14 +83,37 @@ pub async fn history(app: &App, event: &Event) -> Result<(History, bool), Proble
         history.entry(entry.subscription).or_default().push(entry);
     }
     let (mut ids, is_complete) = past::matching(app, event).await?;
+    let then = app.router.type_of(event).await?;
+    let earlier = then.filter(|then| app.router.catalog().get(&then.name).is_ok_and(|now| !Arc::ptr_eq(now, then)));
     for reply in app.router.commands.ask_all(Command::Matching(event.position, DELIVERIES)).await? {
-        if let Reply::Ids(matching) = reply {
-            ids.extend(matching);
+        let Reply::Ids(matching) = reply else { continue };
+        for id in matching {
+            if !was_passed_over(app, id, event, earlier.as_ref()).await? {
+                ids.push(id);
+            }
         }
     }
     ids.into_iter().for_each(|id| _ = history.entry(id).or_default());
     let is_complete = is_complete && history.len() < DELIVERIES;
     Ok((history, is_complete))
+}
+
+/// Whether a subscription that matches the event today has left it behind under `earlier` filters that it did not pass.
+async fn was_passed_over(
+    app: &App,
+    id: SubscriptionId,
+    event: &Event,
+    earlier: Option<&Arc<EventType>>,
+) -> Result<bool, Problem> {
+    let Some(kind) = earlier else { return Ok(false) };
+    let Some(record) = app.router.state().subscription(id).await? else { return Ok(false) };
+    let missed =
+        Selector::stored_for(kind, &record.workspace, &record.arguments).is_some_and(|then| !then.covers(event));
+    Ok(missed && watermark(app, id).await? >= event.position)
+}
+
+async fn watermark(app: &App, id: SubscriptionId) -> Result<Position, Problem> {
+    Ok(app.router.commands.inspect(id, 0).await?.map_or(0, |actor| actor.report.watermark))
 }
 
 /// `entries` are those of one subscription and event, oldest first.
@@ -147,8 +173,7 @@ async fn unsettled<'a>(
             ending => dropped(ending),
         });
     };
-    let watermark = app.router.commands.inspect(record.id, 0).await?.map_or(0, |actor| actor.report.watermark);
-    Ok(match watermark < event.position {
+    Ok(match watermark(app, record.id).await? < event.position {
         true => (open, None),
         false if selector_if_own(app, record, event).await?.is_some() => ("own_event", None),
         false => ("settled", None),

@@ -13,6 +13,7 @@ use serde::Serialize;
 use utoipa::ToSchema;
 
 use super::deliveries::{self, Delivery, History};
+use super::past::Judged;
 use super::{Operator, handovers, listeners, past, subscriptions};
 use crate::context::App;
 use crate::web::problem::Problem;
@@ -82,12 +83,13 @@ pub async fn explain(
             None => outcome(&delivery, event),
         });
     }
+    let then = app.router.type_of(event).await?;
     let record = match subscriptions::find(app, operator, text).await {
         Err(problem) if problem.status == 404 => {
             let ended =
                 past::of(app, id).await?.into_iter().find(|ended| ended.is_final && operator.sees(&ended.workspace));
             let Ending { workspace, name, arguments, start, at, reason: (reason, why), .. } = ended.ok_or(problem)?;
-            return say(match mismatch(app, event, &workspace, &name, &arguments) {
+            return say(match mismatch(app, (event, then.as_ref()), &workspace, &name, &arguments) {
                 Some(answer) => answer,
                 None if event.position <= start => {
                     ("subscribed_later", "It was made after the event was accepted, and has ended since.".into())
@@ -101,7 +103,7 @@ pub async fn explain(
         }
         found => found?,
     };
-    if let Some(answer) = mismatch(app, event, &record.workspace, &record.name, &record.arguments) {
+    if let Some(answer) = mismatch(app, (event, then.as_ref()), &record.workspace, &record.name, &record.arguments) {
         return say(answer);
     }
     if let Some(selector) = selector_if_own(app, &record, event).await? {
@@ -144,7 +146,9 @@ pub async fn explain(
 }
 
 async fn at_listener(app: &App, listener: &Listener, event: &Event) -> Result<Answer, Problem> {
-    let handover = handovers::at(app, listener, event, &handovers::set_aside(app, event).await?).await?;
+    let then = app.router.type_of(event).await?;
+    let handover =
+        handovers::at(app, listener, (event, then.as_ref()), &handovers::set_aside(app, event).await?).await?;
     let (selectors, suspension) = match listeners::selectors(app, listener).await? {
         Ok(selectors) => (selectors, None),
         Err(refusal) => (Vec::new(), Some(refusal)),
@@ -158,7 +162,7 @@ async fn at_listener(app: &App, listener: &Listener, event: &Event) -> Result<An
             return Ok(("subscribed_later", detail.into()));
         }
         if let Some(selector) =
-            handovers::selector(app, listener, event).await?.filter(|selector| selector.is_own(event))
+            handovers::selector(app, listener, (event, then.as_ref())).await?.filter(|selector| selector.is_own(event))
         {
             return Ok(own_event(&selector, event));
         }
@@ -167,7 +171,7 @@ async fn at_listener(app: &App, listener: &Listener, event: &Event) -> Result<An
             interest.map_or((names.join(", "), String::new()), |own| (own.name.clone(), own.arguments.to_string()));
         let cause = suspension.map(|refusal| refusal.to_string()).unwrap_or_default();
         let suspended = ("suspended", format!("It is suspended, and keeps its place. {cause}"));
-        return Ok(mismatch(app, event, &listener.workspace, &name, &arguments).unwrap_or(suspended));
+        return Ok(mismatch(app, (event, then.as_ref()), &listener.workspace, &name, &arguments).unwrap_or(suspended));
     };
     let cause = handover.detail.unwrap_or_default();
     let detail = match (handover.status, suspension) {
@@ -218,7 +222,7 @@ fn own_event(selector: &Selector, event: &Event) -> Answer {
 }
 
 /// Why a subscription with these terms is not for the event at all.
-fn mismatch(app: &App, event: &Event, workspace: &str, name: &str, arguments: &str) -> Option<Answer> {
+fn mismatch(app: &App, (event, then): Judged, workspace: &str, name: &str, arguments: &str) -> Option<Answer> {
     if workspace != event.workspace {
         return Some((
             "other_workspace",
@@ -239,7 +243,7 @@ fn mismatch(app: &App, event: &Event, workspace: &str, name: &str, arguments: &s
     } else if event.is_test {
         return Some(("test_event", "A test event goes only to the subscription that it was made for.".into()));
     }
-    let selector = Selector::stored(&app.router.catalog(), workspace, name, arguments)?;
+    let selector = Selector::stored_for(then?, workspace, arguments)?;
     Some(("filter", format!("Its {}", failed_filter(&selector, event)?)))
 }
 

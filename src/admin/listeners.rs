@@ -289,7 +289,7 @@ pub async fn send_again(app: &App, operator: &Operator, which: &str, what: Redel
 }
 
 pub async fn remove(app: &App, operator: &Operator, which: &str) -> Result<(), Problem> {
-    Ok(app.router.listeners.remove(&find(app, operator, which).await?.id).await?)
+    Ok(app.router.listeners.remove(&find(app, operator, which).await?.id, "An operator deleted it.").await?)
 }
 
 /// List listeners

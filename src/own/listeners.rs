@@ -179,6 +179,9 @@ async fn remove(
     name: Path<String>,
     place: Query<InWorkspace>,
 ) -> Result<HttpResponse, Problem> {
-    app.router.listeners.remove(&Listener::id_of(&owner(&app, &request, &place).await?, &name)).await?;
+    app.router
+        .listeners
+        .remove(&Listener::id_of(&owner(&app, &request, &place).await?, &name), "Its client ended it.")
+        .await?;
     Ok(HttpResponse::NoContent().finish())
 }

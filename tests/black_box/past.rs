@@ -54,3 +54,25 @@ fn an_ending_is_forgotten_with_its_events() {
     rig.admin("DELETE", &format!("/api/subscriptions/{id}"), Value::Null).expect(204);
     until("the sweep", || (rig.get("/api/ended-subscriptions")["data"] == json!([])).then_some(()));
 }
+
+#[test]
+fn a_trace_keeps_its_listeners_and_its_matches_when_they_end_or_the_filters_change() {
+    let rig = Rig::new(&[]);
+    let webhook = rig.agent().subscribe(&with(&rig.notes("/a"), "/arguments/topic", "b"));
+    let mut listening = Listening::start(&rig.process, &[NOTE, "topic=a", "--name", "l"]);
+    rig.emit(NOTE, "taken", json!({ "topic": "a", "other": "b" }));
+    until("the hand-over", || (rig.get("/api/events/taken")["listeners"][0]["status"] == "delivered").then_some(()));
+    listening.stop(Signal::TERM);
+    rig.emit(NOTE, "left", json!({ "topic": "a", "other": "a" }));
+    rig.settle();
+    let changed = NOTE_TYPE.replace("filters.topic = {}", "filters.topic.field = '/other'");
+    std::fs::write(rig.process.path("config.toml"), format!("{SHIPPED}{changed}")).unwrap();
+    rig.admin("POST", "/api/catalog/reload", Value::Null).expect(200);
+    rig.admin("DELETE", "/api/listeners/l", Value::Null).expect(204);
+
+    let taken = rig.get(&format!("/api/events/taken?subscription={webhook}"));
+    assert_eq!((&taken["deliveries"], &taken["explanation"]["reason"]), (&json!([]), &json!("filter")));
+    assert_eq!(column(&taken["listeners"], "status"), ["delivered"]);
+    let left = rig.get("/api/events/left")["listeners"][0].take();
+    assert_eq!([&left["status"], &left["detail"]], ["dropped", "An operator deleted it."]);
+}

@@ -66,6 +66,19 @@ pub struct Failure {
     pub reason: String,
 }
 
+/// A listener that has ended, kept for the traces of its events.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct FormerListener {
+    /// Sorts the newest first.
+    pub key: String,
+    pub listener: Listener,
+    pub set_aside: Vec<SetAside>,
+    /// The head of the log when it ended.
+    pub end: Position,
+    pub at: Moment,
+    pub reason: String,
+}
+
 /// An event behind a listener's place that was given up, or is to be handed over again, or both.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct SetAside {

@@ -109,7 +109,11 @@ impl Selector {
 
     /// The selector of a stored subscription, if the catalog still allows it.
     pub fn stored(catalog: &Catalog, workspace: &str, name: &str, arguments: &str) -> Option<Self> {
-        Self::new(workspace, catalog.get(name).ok()?, &serde_json::from_str(arguments).ok()?).ok()
+        Self::stored_for(catalog.get(name).ok()?, workspace, arguments)
+    }
+
+    pub fn stored_for(kind: &Arc<EventType>, workspace: &str, arguments: &str) -> Option<Self> {
+        Self::new(workspace, kind, &serde_json::from_str(arguments).ok()?).ok()
     }
 
     /// The events in which each named filter has one of its values. The error is a name that the type cannot look up.

@@ -9,6 +9,7 @@ use super::background::change_all;
 use crate::model::cursor::Position;
 use crate::model::error::Chain;
 use crate::model::event::Event;
+use crate::model::listener::FormerListener;
 use crate::model::login::FormerLogin;
 use crate::model::progress::{Kind, Progress};
 use crate::model::subscription::{Status, SubscriptionId, tag};
@@ -116,6 +117,10 @@ pub async fn sweep(shared: &Shared) -> StoreResult<()> {
     let (directory, settings, now) = (&shared.directory, &shared.settings, Moment::now());
     remove_where(directory, |index, ending: &Ending| index >= KEPT || now.since(ending.at) > settings.retention)
         .await?;
+    remove_where(directory, |index, former: &FormerListener| {
+        index >= KEPT / 10 || now.since(former.at) > settings.retention
+    })
+    .await?;
     let longer = settings.retention.saturating_add(settings.longest_lease);
     remove_where(directory, |_, login: &FormerLogin| now.since(login.at) > longer).await
 }

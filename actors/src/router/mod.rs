@@ -48,7 +48,7 @@ pub use self::subscriptions::{Identity, SubscribeRequest, Subscribed, Subscripti
 use crate::callback::{Callbacks, Dialer};
 use crate::metrics::Metrics;
 use crate::model::alert::Alert;
-use crate::model::catalog::Catalog;
+use crate::model::catalog::{Catalog, EventType};
 use crate::model::event::{Event, EventId};
 use crate::model::settings::Settings;
 use crate::ownership::Ownership;
@@ -235,6 +235,11 @@ impl Router {
     /// The names of the types that stored events can have.
     pub async fn every_type(&self) -> StoreResult<Vec<String>> {
         catalogs::every_type(self.directory()).await
+    }
+
+    /// The event's type with the filters that it had when the event came.
+    pub async fn type_of(&self, event: &Event) -> StoreResult<Option<Arc<EventType>>> {
+        catalogs::type_at(self.directory(), &self.catalog(), &event.name, event.accepted_at).await
     }
 
     /// Signals each change of the catalog.

@@ -150,7 +150,7 @@ fn compare(a: &str, b: &str) -> Option<Ordering> {
 }
 
 /// A filter as the configuration gives it.
-#[derive(Clone, Debug, Default, PartialEq, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 pub struct FilterDefinition {
     pub field: Option<String>,

@@ -19,7 +19,7 @@ use super::background::change_all;
 use super::commands::{Command, Reply};
 use super::streams::Streams;
 use crate::model::cursor::Position;
-use crate::model::listener::{Listener, SetAside, operators};
+use crate::model::listener::{FormerListener, Listener, SetAside, operators};
 use crate::model::login::Login;
 use crate::model::refusal::Refusal;
 use crate::model::selector::Selector;
@@ -106,16 +106,31 @@ impl Listeners {
         self.nudge(id).await
     }
 
-    pub async fn remove(&self, id: &str) -> StoreResult<()> {
-        if self.directory().remove::<Listener>(id).await?.is_some() {
+    /// `reason` is a sentence for the traces of its events.
+    pub async fn remove(&self, id: &str, reason: &str) -> StoreResult<()> {
+        /// With the longest reasons, about 200 KiB.
+        const KEPT_GIVEN_UP: usize = 200;
+        let removed = self.directory().remove::<Listener>(id).await?;
+        let set_aside: Vec<SetAside> = self.directory().all(&[tag::listener(id)]).await?;
+        if let Some(mut listener) = removed {
             self.nudge(id).await?;
+            let (end, at) = (self.streams.shared.reader.log.bounds().await?.head, Moment::now());
+            let (older, kept) = set_aside.split_at(set_aside.len().saturating_sub(KEPT_GIVEN_UP));
+            // Of the events before those nothing is kept, or a trace would take them for delivered.
+            let known_after = older.last().map_or(0, |last| last.position);
+            listener.interests.iter_mut().for_each(|interest| interest.since = interest.since.max(known_after));
+            let key = format!("{:016x}{id}", !at.0);
+            let former = FormerListener { key, listener, set_aside: kept.into(), end, at, reason: reason.into() };
+            if !former.listener.is_temporary {
+                self.directory().put(&former).await?;
+            }
         }
-        self.forget(self.directory().all(&[tag::listener(id)]).await?).await
+        self.forget(set_aside).await
     }
 
     pub(super) async fn remove_all_of(&self, login: &str) -> StoreResult<()> {
         let listeners = self.directory().all::<Listener>(&[tag::owner(login)]).await?;
-        change_all(listeners.iter().map(|listener| self.remove(&listener.id))).await
+        change_all(listeners.iter().map(|listener| self.remove(&listener.id, "Its login was revoked."))).await
     }
 
     async fn forget(&self, events: Vec<SetAside>) -> StoreResult<()> {
@@ -153,7 +168,7 @@ impl Listeners {
                 let held = self.held(unused.clone()).await?;
                 let end = |id| {
                     tracing::info!(listener = id, "a listener ends, because it has gone unused");
-                    self.remove(id)
+                    self.remove(id, "It went unused for the retention time.")
                 };
                 change_all(unused.iter().filter(|id| !held.contains(id)).map(String::as_str).map(end)).await?;
             }

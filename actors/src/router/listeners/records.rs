@@ -1,6 +1,6 @@
 //! How listeners are stored and looked up.
 
-use crate::model::listener::{Listener, SetAside};
+use crate::model::listener::{FormerListener, Listener, SetAside};
 use crate::store::Record;
 
 pub mod tag {
@@ -56,6 +56,18 @@ impl Record for Listener {
             tags.extend(self.interests.iter().map(|interest| tag::event_type(&interest.name)));
         }
         tags
+    }
+}
+
+impl Record for FormerListener {
+    const KIND: &str = "former_listener";
+
+    fn id(&self) -> &str {
+        &self.key
+    }
+
+    fn tags(&self) -> Vec<String> {
+        self.listener.tags()
     }
 }
 
