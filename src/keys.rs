@@ -69,9 +69,12 @@ impl Key {
     }
 
     pub async fn find(directory: &Directory, kind: KeyKind, text: &str) -> StoreResult<Option<Self>> {
+        Ok(Self::of_any_kind(directory, text).await?.filter(|key| key.is(kind)))
+    }
+
+    pub async fn of_any_kind(directory: &Directory, text: &str) -> StoreResult<Option<Self>> {
         let Some((id, _)) = text.strip_prefix("rk_").and_then(|rest| rest.rsplit_once('_')) else { return Ok(None) };
-        let is_its = |key: &Self| key.is(kind) && is_hash_of(&key.hash, text);
-        Ok(directory.get(id).await?.filter(is_its))
+        Ok(directory.get::<Self>(id).await?.filter(|key| is_hash_of(&key.hash, text)))
     }
 }
 

@@ -12,13 +12,17 @@ pub enum Trouble {
     Failing,
     /// Events wait for its login's `wakes_per_hour`.
     Throttled,
+    /// Its login does not allow it.
+    Suspended,
+    /// The catalog does not allow it.
+    Held,
 }
 
 impl Trouble {
-    pub const ALL: [Self; 3] = [Self::Paused, Self::Failing, Self::Throttled];
+    pub const ALL: [Self; 5] = [Self::Paused, Self::Failing, Self::Throttled, Self::Suspended, Self::Held];
 
     pub fn name(self) -> &'static str {
-        ["paused", "failing", "throttled"][self as usize]
+        ["paused", "failing", "throttled", "suspended", "held"][self as usize]
     }
 }
 

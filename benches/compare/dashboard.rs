@@ -23,7 +23,7 @@ pub async fn dashboard(report: &Report) {
     let system =
         System::subscribed(Kind::Rookery, Shape { subscriptions: 100_000 - FAILING as u64, ..FIRST_ROW }).await;
     system.subscribe_each(NAME, "/fail", FAILING, |index| json!({ "key": format!("failing{index}") })).await;
-    let event = |index| json!({ "name": NAME, "id": format!("e{index}"), "data": { "key": format!("failing{index}"), "seq": 0 } });
+    let event = |index| json!({ "name": NAME, "id": format!("e{index}"), "data": { "key": format!("failing{index}"), "seq": 0, "sent": 0 } });
     system.admin("POST", "/api/events?workspace=w0", (0..FAILING).map(event).collect()).await;
     let failing = loop {
         match system.admin("GET", "/api/attention", Value::Null).await["data"][0].take() {

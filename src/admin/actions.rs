@@ -1,6 +1,6 @@
 //! What an operator can make a subscription send: its retries now, events again, or a test.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use actix_web::http::StatusCode;
@@ -117,19 +117,26 @@ pub fn moment(text: &str) -> Result<Moment, Problem> {
 async fn given_up_since(app: &App, record: &Subscription, since: Moment) -> Result<Vec<Position>, Problem> {
     app.router.commands.gather_history().await;
     let log = &app.router.reader().log;
-    let (bounds, mut positions) = (log.bounds().await?, BTreeSet::new());
+    let (bounds, mut positions) = (log.bounds().await?, BTreeMap::new());
     let mut after = bounds.trimmed;
     while after < bounds.head && positions.len() < RETRIES {
         let (entries, through) = log.history(after + 1..=bounds.head, true).await?;
         for entry in entries.iter().filter(|entry| entry.subscription == record.id && entry.at >= since) {
             match entry.verdict {
-                Verdict::GivenUp | Verdict::Stale | Verdict::Declined => positions.insert(entry.position),
+                Verdict::GivenUp | Verdict::Stale | Verdict::Declined => {
+                    positions.insert(entry.position, entry.is_redelivery)
+                }
                 _ => positions.remove(&entry.position),
             };
         }
         after = through;
     }
-    Ok(positions.into_iter().collect())
+    let mut real = Vec::new();
+    for (position, may_be_test) in positions {
+        let is_test = may_be_test && log.get(position).await?.is_some_and(|event| event.is_test);
+        real.extend((!is_test).then_some(position));
+    }
+    Ok(real)
 }
 
 pub async fn test(app: &App, operator: &Operator, id: &str, what: TestEvent) -> Result<Queued, Problem> {

@@ -35,7 +35,7 @@ pub enum Subject {
 #[derive(Serialize, ToSchema)]
 pub struct Concern {
     pub subject: Subject,
-    /// A `health` of the subject's list, or `held`, `missing` or `refused`.
+    /// A `health` of the subject's list, or `missing` or `refused`.
     pub state: &'static str,
     pub count: usize,
     /// False if `count` is only a lower bound.
@@ -66,6 +66,9 @@ fn remedy(subject: Subject, state: &str) -> &'static str {
         (Subject::Webhooks, "failing") => "Mend the callback, then retry now and redeliver what was given up.",
         (Subject::Listeners, "failing") => "Mend its command or its login, then redeliver what was given up.",
         (Subject::Sources, _) => "Its last error says what to mend.",
+        (_, "suspended") => {
+            "It gets no events. Give its login the scope or pin back, or delete it if the login was revoked."
+        }
         (_, "behind") => "Start its client again, or delete it if nobody needs it.",
         (_, "throttled") => "Its events wait. Raise its login's wakes per hour, or have it ask for fewer.",
         (_, "paused") => "Its events wait. Resume it before they leave retention.",
@@ -110,10 +113,11 @@ fn of_notices(app: &App, notices: &[Notice]) -> [Concern; 2] {
     let named = |names: BTreeSet<&String>| Vec::from_iter(names.into_iter().map(|name| (name.clone(), name.clone())));
     let drafted = notices.iter().filter_map(|notice| Some(&notice.draft.as_ref()?.name));
     let missing = named(drafted.filter(|name| app.router.catalog().get(name).is_err()).collect());
-    // Anybody can send a request without a key, and that is nobody's event.
+    // Anybody can send a request without a key or a signature, and that is nobody's event.
     let is_refusal = |notice: &&Notice| {
         notice.topic == Topic::RefusedIngest
             && notice.workspace.is_some()
+            && !notice.detail.starts_with("401:")
             && Moment::now().since(notice.at) < REFUSED_WITHIN
     };
     let refused = notices.iter().filter(is_refusal);
@@ -132,7 +136,9 @@ pub async fn concerns(
     workspace: Option<&str>,
 ) -> Result<Vec<Concern>, Problem> {
     let (mut all, of_listeners, sources, held, notices) = tokio::try_join!(
-        super::views(Trouble::ALL, |trouble| webhooks(app, workspace, trouble)),
+        super::views([Trouble::Failing, Trouble::Suspended, Trouble::Throttled, Trouble::Paused], |trouble| webhooks(
+            app, workspace, trouble
+        )),
         listeners(app, workspace),
         sources::all(app, state, workspace),
         async { Ok(app.router.subscriptions.held(workspace).await?) },
@@ -144,7 +150,7 @@ pub async fn concerns(
     all.push(Concern { count: held.values().sum(), ..Concern::new(Subject::Webhooks, "held", held_types) });
     all.extend(of_listeners.into_iter().chain(of_notices(app, &notices)));
     all.retain(|concern| concern.count > 0);
-    let order = ["failing", "held", "behind", "refused", "missing", "throttled", "paused"];
+    let order = ["failing", "suspended", "held", "behind", "refused", "missing", "throttled", "paused"];
     all.sort_by_key(|concern| order.iter().position(|state| *state == concern.state));
     Ok(all)
 }

@@ -20,6 +20,7 @@ use crate::context::App;
 use crate::web::problem::Problem;
 
 const HEALTHY: &str = "healthy";
+pub const HEALTHS: [&str; 6] = [HEALTHY, "failing", "throttled", "paused", "suspended", "held"];
 
 #[derive(Serialize, ToSchema)]
 pub struct SubscriptionView {
@@ -38,7 +39,8 @@ pub struct SubscriptionView {
     pub status: &'static str,
     /// Why it is held or suspended.
     pub detail: Option<String>,
-    /// `healthy`, `failing` (also where its callback declines events), `throttled` by its login's `wakes_per_hour`, or `paused`.
+    /// `healthy`, `failing` (also where its callback declines events), `throttled` by its login's `wakes_per_hour`,
+    /// `paused`, `suspended` or `held`.
     pub health: &'static str,
     pub refresh_before: String,
     pub created_at: String,
@@ -62,7 +64,11 @@ impl SubscriptionView {
                 "suspended" => suspension(app, record).await?.map(|refusal| refusal.to_string()),
                 _ => None,
             },
-            health: record.pause.is_on.then_some(Trouble::Paused).or(trouble).map_or(HEALTHY, Trouble::name),
+            health: match status {
+                "suspended" => status,
+                _ if record.pause.is_on => Trouble::Paused.name(),
+                _ => trouble.map_or(HEALTHY, Trouble::name),
+            },
             refresh_before: record.lease_end.to_string(),
             created_at: record.created_at.to_string(),
         })
@@ -97,7 +103,7 @@ pub struct SubscriptionFilter {
     pub name: Option<String>,
     /// Text to find in the id, client, type, arguments (also as in `shop = "lisbon"`), URL, login or workspace. A page can then be short, and still have a next.
     pub search: Option<String>,
-    /// `healthy`, `failing`, `throttled` or `paused`. A page can then be short too.
+    /// `healthy`, `failing`, `throttled`, `paused`, `suspended` or `held`. A page can then be short too.
     pub health: Option<String>,
 }
 
@@ -150,7 +156,7 @@ pub async fn records(
     if let Some(health) = health.filter(|health| *health != HEALTHY) {
         let trouble = Trouble::ALL.into_iter().find(|trouble| trouble.name() == health);
         let trouble =
-            trouble.ok_or_else(|| Problem::bad_request("`health` is healthy, failing, throttled or paused."))?;
+            trouble.ok_or_else(|| Problem::bad_request(format!("`health` is one of {}.", HEALTHS.join(", "))))?;
         let wanted =
             Wanted { trouble, workspace: workspace.map(Into::into), after: paging.cursor()?, limit: SEARCHED.0 };
         return in_trouble(app, wanted, paging, &choice).await;

@@ -145,7 +145,7 @@ pub enum Subscriptions {
         #[arg(long)]
         search: Option<String>,
         /// Only those of this health
-        #[arg(long, value_parser = ["healthy", "failing", "throttled", "paused"])]
+        #[arg(long, value_parser = crate::admin::subscriptions::HEALTHS)]
         health: Option<String>,
     },
     /// Show what a subscription's actor is doing

@@ -47,7 +47,7 @@ pub(super) async fn compose(v: &Visit<'_>, name: &str) -> Outcome {
     let kind = sendable(v.app, name)?;
     let every_event = Selector::pinned(v.operator().place(None)?, &kind, &Default::default()).ok();
     let sample = sample::payload(v.app, &every_event.expect("there is no pin to lack")).await?;
-    v.render(&Compose { v, name, webhook: None, payload: payload::formatted(&sample) })
+    v.render(&Compose { v, name, webhook: None, payload: payload::editable(sample) })
 }
 
 pub(super) async fn send(v: &Visit<'_>, name: &str) -> Result<Done, Problem> {

@@ -1,6 +1,7 @@
 //! The list of events, and each one's trace.
 
 use askama::Template;
+use rookery_actors::model::json::shorten;
 
 use super::{Outcome, ROWS, Visit, payload};
 use crate::admin::deliveries::Delivery;
@@ -64,9 +65,10 @@ impl One<'_> {
     }
 
     fn is_busy(&self) -> bool {
-        self.trace.deliveries.iter().any(|delivery| delivery.is_open)
+        let is_open = self.trace.deliveries.iter().any(|delivery| delivery.is_open)
             || self.trace.listeners.iter().any(|handover| matches!(handover.status, "pending" | "retrying"))
-            || self.trace.derived.iter().any(|derived| derived.status == "pending")
+            || self.trace.derived.iter().any(|derived| derived.status == "pending");
+        is_open && self.trace.explanation.is_none()
     }
 }
 
@@ -112,11 +114,10 @@ async fn choices(v: &Visit<'_>, event: &EventView) -> Result<Vec<(String, String
     let listeners = listeners::list(app, operator, &filter, &first).await?.data;
     let ended = past::ended(app, operator, &EndedFilter { workspace, search }, &first).await?.data;
     let mut all = Vec::new();
-    all.extend(
-        webhooks
-            .iter()
-            .map(|one| (one.id.clone(), label(v.title(&one.client, &one.login_name), &one.name, &one.arguments))),
-    );
+    for one in &webhooks {
+        let name = label(v.title(&one.client, &one.login_name), &one.name, &one.arguments);
+        all.push((one.id.clone(), format!("{name}, at {}", shorten(&one.url, 60))));
+    }
     all.extend(listeners.into_iter().map(|one| (one.id, format!("The listener {}", one.name))));
     for one in &ended {
         if all.iter().all(|(id, _)| *id != one.id) {

@@ -5,7 +5,7 @@ use std::time::Duration;
 use actix_web::http::StatusCode;
 use actix_web::web::Data;
 use rookery_actors::model::error::Chain;
-use rookery_actors::model::subscription::Switch;
+use rookery_actors::model::subscription::{Pause, Switch};
 use rookery_actors::model::time::Moment;
 use rookery_actors::router::remove_where;
 use rookery_actors::store::Record;
@@ -17,6 +17,7 @@ use super::session::Session;
 use super::{HOME, Visit};
 use crate::admin::actions::Redelivery;
 use crate::context::App;
+use crate::keys::Key;
 use crate::secrets::{Sealer, random_token};
 use crate::web::page::Form;
 use crate::web::problem::Problem;
@@ -117,6 +118,12 @@ pub async fn once(v: &Visit<'_>, work: impl Future<Output = Result<Done, Problem
             return outcome;
         };
         match earlier.sealed.and_then(|sealed| sealer.redeem("done", &sealed)) {
+            Some(Done { key: Some(key), .. }) if Key::of_any_kind(directory, &key).await?.is_none() => {
+                return Err(Problem::new(
+                    StatusCode::CONFLICT,
+                    "This form made a key that has been deleted since. Send it again for a new one.",
+                ));
+            }
             Some(done) => return Ok(done),
             None => tokio::time::sleep(PATIENCE.0).await,
         }
@@ -138,11 +145,13 @@ pub async fn sweep(app: Data<App>) {
     }
 }
 
-pub fn switch(action: &str) -> Switch {
+/// The page may be older than another operator's resuming, and what waits then is no backlog.
+pub fn switch(action: &str, pause: &Pause) -> Result<Switch, Problem> {
     match action {
-        "pause" => Switch::Pause,
-        "skip" => Switch::SkipBacklog,
-        _ => Switch::Resume,
+        "pause" => Ok(Switch::Pause),
+        "resume" => Ok(Switch::Resume),
+        _ if pause.is_on => Ok(Switch::SkipBacklog),
+        _ => Err(Problem::new(StatusCode::CONFLICT, "It is no longer paused, so nothing was skipped.")),
     }
 }
 

@@ -43,7 +43,8 @@ pub(super) async fn act(v: &Visit<'_>, id: &str, action: &str) -> Result<Done, P
     match action {
         "delete" => listeners::remove(app, operator, id).await.map(|()| Done::removal(v, action, id)),
         "pause" | "resume" | "skip" => {
-            pauses::listener(app, operator, id, forms::switch(action)).await.map(|_| Done::new(action, 1))
+            let switch = forms::switch(action, &listeners::find(app, operator, id).await?.pause)?;
+            pauses::listener(app, operator, id, switch).await.map(|_| Done::new(action, 1))
         }
         "redeliver" => {
             Ok(Done::new(action, listeners::send_again(app, operator, id, forms::redelivery(v)).await?.count))

@@ -231,7 +231,8 @@ pub(super) async fn save(v: &Visit<'_>, id: &str) -> Result<Done, Problem> {
         scopes: login.subject.is_none().then(|| scopes(v, &offered)).transpose()?,
         only: (login.subject.is_none() && login.parent.is_none()).then(|| pins(v, &offered)).transpose()?,
         dialect: Some(dialect(v)),
-        acts_as: Some(acts_as(v)),
+        // A name can have a comma.
+        acts_as: (v.form.get("acts_as") != offered.login.acts_as.join(", ")).then(|| acts_as(v)),
         wakes_per_hour: Some(wakes_per_hour(v)?),
     };
     logins::change(v.app, v.operator(), id, change).await.map(|_| Done::new("save", 1))

@@ -90,9 +90,16 @@ async fn submit(app: &App, request: &HttpRequest, form: Form) -> Outcome {
             }
         }
         Err(problem) => {
+            let list = format!("{HOME}/{}", posted.section());
             let again =
                 Visit { form: posted.form, problem: Some(problem), ..Visit::new(app, request, posted.session, &back) };
-            show(&again).await.map_err(|other| again.problem.unwrap_or(other))
+            match show(&again).await {
+                // What the page was about is gone.
+                Err(_) => {
+                    show(&Visit { problem: again.problem, ..Visit::new(app, request, again.session, &list) }).await
+                }
+                shown => shown,
+            }
         }
     }
 }

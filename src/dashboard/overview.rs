@@ -42,7 +42,6 @@ impl Concern {
     /// The list that has them all.
     fn link(&self) -> String {
         match (self.subject, self.state) {
-            (Subject::Webhooks, "held") => self.things.first().map(|thing| self.link_to(thing)).unwrap_or_default(),
             (Subject::Webhooks, health) => format!("{HOME}/webhooks?health={health}"),
             (Subject::Listeners, health) => format!("{HOME}/listeners?health={health}"),
             (Subject::Sources, health) => format!("{HOME}/sources?health={health}"),

@@ -9,6 +9,8 @@ use crate::web::problem::Problem;
 
 /// How much of a payload a page shows.
 pub const SHOWN_CHARS: usize = 100_000;
+/// So many still fit a form when each is percent-encoded.
+pub const EDITED_BYTES: usize = 20_000;
 /// What is deeper stays on one line.
 const LEVELS: usize = 12;
 
@@ -21,6 +23,10 @@ pub struct Compose<'a> {
     /// The webhook that alone gets it.
     pub webhook: Option<&'a str>,
     pub payload: String,
+}
+
+pub fn editable(data: String) -> String {
+    [formatted(&data), data].into_iter().find(|text| text.len() <= EDITED_BYTES).unwrap_or("{}".into())
 }
 
 pub fn typed(v: &Visit) -> Result<Box<RawValue>, Problem> {

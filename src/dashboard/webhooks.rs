@@ -134,14 +134,17 @@ pub(super) async fn compose(v: &Visit<'_>, id: &str) -> Outcome {
     let (record, selector) = actions::active(v.app, v.operator(), id).await?;
     let (view, sample) = (SubscriptionView::of(v.app, &record, None).await?, sample::payload(v.app, &selector).await?);
     let webhook = Some(v.title(&view.client, &view.login_name));
-    v.render(&Compose { v, name: &view.name, webhook, payload: payload::formatted(&sample) })
+    v.render(&Compose { v, name: &view.name, webhook, payload: payload::editable(sample) })
 }
 
 pub(super) async fn act(v: &Visit<'_>, id: &str, action: &str) -> Result<Done, Problem> {
     let (app, operator) = (v.app, v.operator());
     let count = match action {
         "delete" => subscriptions::remove(app, operator, id).await.map(|()| 1)?,
-        "pause" | "resume" | "skip" => pauses::webhook(app, operator, id, forms::switch(action)).await.map(|_| 1)?,
+        "pause" | "resume" | "skip" => {
+            let switch = forms::switch(action, &subscriptions::find(app, operator, id).await?.pause)?;
+            pauses::webhook(app, operator, id, switch).await.map(|_| 1)?
+        }
         "retry" => actions::retry(app, operator, id).await?.count,
         "redeliver" => actions::send_again(app, operator, id, forms::redelivery(v)).await?.count,
         "test" => {

@@ -104,3 +104,22 @@ fn a_source_that_fails_makes_one_event_at_each_end_also_across_a_restart() {
     api.list(&[]);
     assert_eq!(alerts(&rig, "rookery.source.recovered", 1), alerts(&rig, "rookery.source.failing", 1));
 }
+
+#[test]
+fn an_outage_outlasts_a_skipped_backlog_and_a_suspension_and_gives_up_once() {
+    let rig = Rig::new(&[]);
+    let agent = rig.agent();
+    let id = agent.subscribe(&rig.notes("/a"));
+    rig.hook.on("/a", |_| status(410));
+    rig.many(3, &json!({}));
+    alerts(&rig, DOWN, 1);
+    rig.checkpoint();
+    rig.admin("POST", &format!("/api/subscriptions/{id}/resume"), json!({ "skip_backlog": true })).expect(200);
+    rig.set_scopes(&agent, &["webhooks:write"]);
+    until("the concern", || (rig.get("/api/attention")["data"][0]["state"] == "suspended").then_some(()));
+    rig.set_scopes(&agent, &SCOPES);
+    assert_eq!(rig.actor(&id)["health"], "failing");
+    rig.hook.on("/a", |_| status(200));
+    rig.note("taken");
+    assert_eq!([RECOVERED, DOWN, GIVEN_UP].map(|name| alerts(&rig, name, 1).len()), [1; 3]);
+}

@@ -49,6 +49,16 @@ fn an_operator_is_told_of_the_own_workspace_alone() {
     rig.listener_when("l", "given_up", 1);
     assert_eq!(concerns(&rig, &own), ["failing webhooks 1", "failing listeners 1", "refused events 2"]);
     assert_eq!(concerns(&rig, &other), ["paused webhooks 1"]);
+    let noisy = rig.source_key("other");
+    for number in 0..200 {
+        http::call(
+            "POST",
+            &rig.url("/ingest"),
+            &noisy,
+            &json!({ "name": NOTE, "id": format!("n{number}"), "data": 1 }),
+        )
+        .expect(422);
+    }
     let listeners = |health| column(&rig.get(&format!("/api/listeners?health={health}"))["data"], "name");
     assert_eq!([listeners("failing"), listeners("healthy")], [vec!["l"], vec![]]);
     let refused = rig.get("/api/refusals?search=r2")["data"].take();

@@ -133,7 +133,7 @@ fn a_start_without_the_configuration_keeps_subscriptions_and_their_backlog() {
     assert_eq!(rig.get(&format!("/api/events/{}?subscription={id}", events[499]))["explanation"]["reason"], "held");
     let signed_in = http::post_form(&rig.url("/dashboard/sign-in"), &[], &[("key", ADMIN_KEY)]);
     let page = |path: &str| http::send("GET", &rig.url(path), &[("cookie", &signed_in.cookie())], "").text;
-    assert!(page("/dashboard").contains(r#"href="/dashboard/webhooks?name=note.added"><strong>1 webhook<"#));
+    assert!(page("/dashboard").contains(r#"href="/dashboard/webhooks?health=held"><strong>1 webhook<"#));
     assert!(page(&format!("/dashboard/webhooks/{id}")).contains("missing from the catalog"));
     rig.checkpoint();
     assert_eq!(rig.hook.posts("/a").len(), tried);

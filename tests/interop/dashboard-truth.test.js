@@ -118,7 +118,7 @@ test("the dashboard leads to what is broken, and says what is so", async (t) => 
 
   await t.test("declined events are redelivered together, and once", async () => {
     await open(`/webhooks/${declining}`);
-    await shows(/has declined the latest event/);
+    await shows(/has declined the latest attempt/);
     statuses["/gone"] = 200;
     assert.match(await pressTwice("Redeliver failures"), /Events to be sent again: 2/);
     await until("the deliveries", async () => (await open(`/webhooks/${declining}`)) && (await badge()) === "active");

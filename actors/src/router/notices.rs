@@ -3,6 +3,7 @@
 use std::collections::VecDeque;
 
 use parking_lot::Mutex;
+use rustc_hash::FxHashMap;
 use serde::{Deserialize, Serialize};
 
 use crate::model::json::shorten;
@@ -51,6 +52,14 @@ pub struct Draft {
 #[derive(Default)]
 pub struct Notices([Mutex<VecDeque<Notice>>; 3]);
 
+/// Drops the oldest notice of the workspace that has the most, so that one noisy sender hides nobody else's.
+fn make_room(notices: &mut VecDeque<Notice>) {
+    let mut counts = FxHashMap::<_, usize>::default();
+    notices.iter().for_each(|notice| *counts.entry(&notice.workspace).or_default() += 1);
+    let oldest = (0..notices.len()).max_by_key(|index| counts[&notices[*index].workspace]);
+    notices.remove(oldest.unwrap_or_default());
+}
+
 impl Notices {
     pub(super) fn list(&self) -> Vec<Notice> {
         self.0.iter().flat_map(|notices| notices.lock().clone()).collect()
@@ -84,7 +93,9 @@ impl Notices {
             Some(notice) => (notice.count + 1, notice.draft),
             None => (1, draft),
         };
-        notices.truncate(PER_TOPIC - 1);
+        if notices.len() >= PER_TOPIC {
+            make_room(&mut notices);
+        }
         notices.push_front(Notice {
             topic,
             workspace: workspace.map(Into::into),

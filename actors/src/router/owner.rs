@@ -145,7 +145,8 @@ impl Owner {
             let (new, cause) = match judgement {
                 Judgement::Run(selector) => return Ok((Some(Live::new(record, selector)), ended)),
                 Judgement::Restart(status, cause) => {
-                    (Some(record.restarted(status, self.shared.reader.log.bounds().await?.head)), cause)
+                    let last = self.shared.state.saved(id).await?.and_then(|saved| saved.progress);
+                    (Some(record.restarted(status, self.shared.reader.log.bounds().await?.head, last.as_ref())), cause)
                 }
                 Judgement::Remove(cause) => (None, cause),
             };

@@ -277,6 +277,7 @@ impl Subscriptions {
                     new.start = this.shared.reader.log.bounds().await?.head;
                     new.pause.skip(old.start + 1..=new.start);
                     new.pause.budget = saved.progress.as_ref().map(|progress| progress.budget).unwrap_or_default();
+                    new.pause.misses = saved.progress.as_ref().and_then(|progress| progress.misses);
                 }
                 let write = SubscriptionWrite { id, old: Some(old.revision), new: Some(new.into()), limit: u64::MAX };
                 if this.write(write).await? == Written::Done {

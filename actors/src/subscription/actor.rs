@@ -24,7 +24,7 @@ use crate::callback::Permit;
 use crate::model::count::Count;
 use crate::model::cursor::Position;
 use crate::model::history::{Entry, Verdict};
-use crate::model::progress::Progress;
+use crate::model::progress::{Kind, Progress};
 use crate::model::selector::Selector;
 use crate::model::subscription::{Status, Subscription, SubscriptionId};
 use crate::model::time::Moment;
@@ -155,7 +155,7 @@ impl SubscriptionActor {
             herald: Herald::default(),
             guard: Some(guard),
         };
-        actor.herald.tell_outage(&actor.sender.shared, &live.record, &actor.machine);
+        actor.herald.resume(&actor.sender.shared, &live.record, actor.machine.misses());
         actor.update(live);
         actor
     }
@@ -169,6 +169,7 @@ impl SubscriptionActor {
         self.machine.reports_gaps = live.record.dialect.sends_control_bodies()
             && live.selector.as_ref().map_or(live.is_held(), |selector| selector.kind.replay);
         self.machine.is_paused = live.record.pause.is_on && live.record.status == Status::Active;
+        self.machine.is_suspended = live.record.status == Status::Suspended;
         self.machine.wakes_per_hour = live.selector.as_ref().and_then(Selector::wakes_per_hour);
         self.machine.backlog.set_held(live.is_held());
         self.is_over = false;
@@ -237,13 +238,13 @@ impl SubscriptionActor {
             Done::Tried { attempt, outcome, entry } => {
                 let goes_on = self.machine.finish(attempt, outcome, now, rand::random(), &shared.settings.retries);
                 let record = &self.sender.live.borrow().record;
-                self.herald.tell_outage(shared, record, &self.machine);
+                self.herald.tell_outage(shared, record, self.machine.misses());
                 if let Some(mut entry) = entry {
                     if entry.verdict == Verdict::Failed && !goes_on {
                         entry.verdict = Verdict::GivenUp;
                     }
-                    if attempt.kind.is_event() && !goes_on && entry.verdict != Verdict::Delivered {
-                        self.herald.tell_given_up(shared, record, now);
+                    if attempt.kind == Kind::Event && !goes_on && entry.verdict != Verdict::Delivered {
+                        self.herald.tell_given_up(shared, record, self.machine.misses(), now);
                     }
                     shared.note(attempt.kind, entry);
                 }
@@ -287,7 +288,12 @@ impl SubscriptionActor {
                 Step::CountExpired(count) => {
                     metrics.count_drops(Verdict::Expired, count);
                     if count.value > 0 {
-                        self.herald.tell_given_up(&sender.shared, &sender.live.borrow().record, now);
+                        self.herald.tell_given_up(
+                            &sender.shared,
+                            &sender.live.borrow().record,
+                            self.machine.misses(),
+                            now,
+                        );
                     }
                     self.changed();
                 }

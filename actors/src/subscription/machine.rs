@@ -56,6 +56,7 @@ pub struct Machine {
     pub lease_end: Moment,
     pub reports_gaps: bool,
     pub is_paused: bool,
+    pub is_suspended: bool,
     pub wakes_per_hour: Option<u32>,
     /// Only an event's first try spends of it.
     budget: Budget,
@@ -175,8 +176,12 @@ impl Machine {
     }
 
     pub fn trouble(&self, now: Moment) -> Option<Trouble> {
-        if self.is_paused {
+        if self.is_suspended {
+            Some(Trouble::Suspended)
+        } else if self.is_paused {
             Some(Trouble::Paused)
+        } else if self.backlog.is_held() {
+            Some(Trouble::Held)
         } else if self.is_failing() {
             Some(Trouble::Failing)
         } else {
@@ -188,9 +193,8 @@ impl Machine {
         self.misses.is_some() || self.health.streak().is_some()
     }
 
-    /// Since when the callback has taken nothing, once that is more than a hiccup.
-    pub fn outage(&self) -> Option<Moment> {
-        self.misses?.outage()
+    pub fn misses(&self) -> Option<Misses> {
+        self.misses
     }
 
     /// Begins the attempt that `next` has just asked for.

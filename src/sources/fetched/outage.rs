@@ -28,7 +28,9 @@ pub async fn tell(router: &Router, source: &Fetched, is_failing: bool) -> StoreR
     let alert = |topic, since| router.alert(Alert::of_source(topic, &source.workspace, name, since));
     if is_failing {
         let begin = |old: Option<Outage>| old.or(Some(Outage { source: name.clone(), since: Moment::now() }));
-        if let Some(Outage { since, .. }) = directory.update(name, begin).await? {
+        // The log drops a repeat only within retention.
+        let is_recent = |outage: &Outage| Moment::now().since(outage.since) < router.settings().retention;
+        if let Some(Outage { since, .. }) = directory.update(name, begin).await?.filter(is_recent) {
             alert(Topic::SourceFailing, since).await?;
         }
     } else if let Some(Outage { since, .. }) = directory.get(name).await? {

@@ -13,7 +13,7 @@ use crate::model::count::Count;
 use crate::model::cursor::Position;
 use crate::model::dialect::Dialect;
 use crate::model::login::Client;
-use crate::model::progress::{Attempt, Kind, Progress, Waiting};
+use crate::model::progress::{Attempt, Kind, Misses, Progress, Waiting};
 use crate::model::secret::SigningSecret;
 use crate::model::time::Moment;
 use crate::model::url::CallbackUrl;
@@ -59,6 +59,8 @@ pub struct Pause {
     skipped: Box<[RangeInclusive<Position>]>,
     /// What a webhook had left at the latest skip, with which its new generation begins.
     pub budget: Budget,
+    /// Likewise its callback's health, also at a suspension.
+    pub misses: Option<Misses>,
 }
 
 impl Pause {
@@ -138,7 +140,7 @@ impl Subscription {
         match self.status {
             Status::Active => {
                 let waiting = Waiting { after: Some(self.start), count: Count::at_least(0), ..Waiting::default() };
-                Some(Progress { waiting, budget: self.pause.budget, ..Progress::default() })
+                Some(Progress { waiting, budget: self.pause.budget, misses: self.pause.misses, ..Progress::default() })
             }
             Status::Suspended => None,
             Status::Terminating(_) => {
@@ -147,8 +149,12 @@ impl Subscription {
         }
     }
 
-    /// This subscription in a new generation, which forgets all that was pending.
-    pub(crate) fn restarted(&self, status: Status, start: Position) -> Arc<Self> {
-        Arc::new(Self { generation: rand::random(), revision: rand::random(), status, start, ..self.clone() })
+    /// This subscription in a new generation, which forgets all that was pending. `last` is what the old one stored.
+    pub(crate) fn restarted(&self, status: Status, start: Position, last: Option<&Progress>) -> Arc<Self> {
+        let mut new = Self { generation: rand::random(), revision: rand::random(), status, start, ..self.clone() };
+        if self.status == Status::Active {
+            new.pause.misses = last.and_then(|last| last.misses);
+        }
+        Arc::new(new)
     }
 }
