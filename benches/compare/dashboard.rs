@@ -14,7 +14,7 @@ const FAILING: usize = 10;
 
 async fn sign_in(system: &System) -> String {
     let mut connection = system.connect().await;
-    connection.send("POST /dashboard/sign-in HTTP/1.1\r\nhost: bench\r\n", format!("key={ADMIN_KEY}").as_bytes()).await;
+    connection.send("POST /dashboard/sign-in HTTP/1.1\r\n", format!("key={ADMIN_KEY}").as_bytes()).await;
     let (head, _) = connection.reader.message().await.unwrap();
     String::from_utf8_lossy(header(&connection.reader.buffer[head], "set-cookie").unwrap()).split(';').take(1).collect()
 }
@@ -23,10 +23,13 @@ pub async fn dashboard(report: &Report) {
     let system =
         System::subscribed(Kind::Rookery, Shape { subscriptions: 100_000 - FAILING as u64, ..FIRST_ROW }).await;
     system.subscribe_each(NAME, "/fail", FAILING, |index| json!({ "key": format!("failing{index}") })).await;
-    let event = |index| json!({ "name": NAME, "id": format!("e{index}"), "data": { "key": format!("failing{index}"), "seq": 0, "sent": 0 } });
+    let event = |index| {
+        let data = json!({ "key": format!("failing{index}"), "seq": 0, "sent": 0, "text": "" });
+        json!({ "name": NAME, "id": format!("e{index}"), "data": data })
+    };
     system.admin("POST", "/api/events?workspace=w0", (0..FAILING).map(event).collect()).await;
     let failing = loop {
-        match system.admin("GET", "/api/attention", Value::Null).await["data"][0].take() {
+        match system.admin("GET", "/api/attention", Value::Null).await["data"][0].clone() {
             concern if concern["count"] == FAILING => break concern["things"][0]["id"].as_str().unwrap().to_owned(),
             _ => tokio::time::sleep(Duration::from_millis(50)).await,
         }
@@ -40,8 +43,7 @@ pub async fn dashboard(report: &Report) {
         ("a failing one", &format!("/webhooks/{failing}"), "status 500", Goal::None),
         ("its event's trace", "/events/e0", "retrying", Goal::None),
     ] {
-        let (head, mut times) =
-            (format!("GET /dashboard{path} HTTP/1.1\r\nhost: bench\r\ncookie: {cookie}\r\n"), Vec::new());
+        let (head, mut times) = (format!("GET /dashboard{path} HTTP/1.1\r\ncookie: {cookie}\r\n"), Vec::new());
         for _ in 0..21 {
             let began = Instant::now();
             let page = connection.call(&head, b"").await;

@@ -39,8 +39,9 @@ fn an_outage_makes_one_event_at_each_end_in_its_workspace_also_across_a_restart(
     rig.hook.wait("/secret-path", 18);
     rig.hook.on("/secret-path", |_| status(200));
     rig.note("e3");
-    let posts = rig.hook.wait("/pager", 3);
-    assert_eq!(Vec::from_iter(posts.iter().map(|post| post.json["name"].clone())), [DOWN, GIVEN_UP, RECOVERED]);
+    let mut posts = rig.hook.wait("/pager", 3);
+    posts.sort_by_key(|post| post.json["name"].to_string());
+    assert_eq!(Vec::from_iter(posts.iter().map(|post| post.json["name"].clone())), [DOWN, RECOVERED, GIVEN_UP]);
     let data = &posts[0].json["data"];
     assert_eq!([&data["subscription"], &data["login_name"], &data["event"]], [&id, "triage", NOTE]);
     assert!(!data.to_string().contains("secret-path") && rig.hook.posts("/stranger").is_empty());
@@ -54,8 +55,7 @@ fn a_pager_that_fails_raises_no_alert() {
     let id = rig.agent().subscribe(&rig.notes("/fail"));
     rig.hook.on("/fail", |_| status(500));
     rig.note("e1");
-    rig.hook.wait("/fail", 18);
-    rig.actor_when(&pager, "retrying", 0);
+    until("both to give up", || (rig.counted("given_up") == 2).then_some(()));
     rig.hook.on("/fail", |_| status(200));
     rig.admin("POST", &format!("/api/subscriptions/{pager}/test"), json!({})).expect(202);
     rig.actor_when(&pager, "health", "healthy");

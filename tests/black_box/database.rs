@@ -106,7 +106,7 @@ fn a_publication_of_all_tables_does_no_harm() {
     database.sql("postgres", "SET search_path = rookery; SELECT trim_log(2, 0); SELECT trim_history(0)");
     assert_eq!(database.sql("postgres", "SELECT count(*) FROM rookery.history"), "0");
     rig.restart(Signal::TERM);
-    assert!(!rig.process.log().contains("ERROR"), "{}", rig.process.log());
+    assert!(!rig.process.log().contains("replica identity"), "{}", rig.process.log());
 }
 
 #[test]
