@@ -32,7 +32,7 @@ test("the dashboard of `rookery demo --keep`", async (t) => {
 
   await t.test("the overview has charts", async () => {
     await go("Overview");
-    await reloadUntil(process.env.SCREENSHOTS ? /in the last [3-5]\ds/ : "in the last");
+    await reloadUntil(process.env.SCREENSHOTS ? /in the last [3-5]\ds/ : /Peak .*, in the last/);
     assert.equal(await page.locator("svg polyline").count(), 6);
     await picture(page, "overview");
     await go("Webhooks");
