@@ -82,8 +82,8 @@ pub async fn history(app: &App, event: &Event) -> Result<(History, bool), Proble
     for entry in app.router.reader().log.history(event.position..=event.position, false).await?.0 {
         history.entry(entry.subscription).or_default().push(entry);
     }
-    let (mut ids, is_complete) = past::matching(app, event).await?;
     let then = app.router.type_of(event).await?;
+    let (mut ids, is_complete) = past::matching(app, (event, then.as_ref())).await?;
     let earlier = then.filter(|then| app.router.catalog().get(&then.name).is_ok_and(|now| !Arc::ptr_eq(now, then)));
     for reply in app.router.commands.ask_all(Command::Matching(event.position, DELIVERIES)).await? {
         let Reply::Ids(matching) = reply else { continue };

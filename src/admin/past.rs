@@ -98,27 +98,27 @@ pub async fn of(app: &App, id: SubscriptionId) -> Result<Vec<Ending>, Problem> {
 }
 
 /// The subscriptions that matched the event and have ended or begun anew since, and whether that is all of them.
-pub async fn matching(app: &App, event: &Event) -> Result<(Vec<SubscriptionId>, bool), Problem> {
-    let (directory, kind) = (app.router.directory(), app.router.type_of(event).await?);
+pub async fn matching(app: &App, (event, kind): Judged<'_>) -> Result<(Vec<SubscriptionId>, bool), Problem> {
+    let directory = app.router.directory();
     let tags = [tag::workspace(&event.workspace), tag::name(&event.name)];
     let (mut ids, mut after, mut is_complete) = (Vec::new(), String::new(), true);
     for _ in 0..SEARCHED.0 / SEARCHED.1 {
         let endings = directory.list::<Ending>(&tags, &after, SEARCHED.1).await?;
         for ending in endings.iter().filter(|ending| ending.spans(event) && !event.is_test) {
-            let is_match =
-                match kind.as_ref().and_then(|kind| Selector::stored_for(kind, &ending.workspace, &ending.arguments)) {
-                    Some(selector) if !selector.covers(event) => false,
-                    Some(selector) if event.actors(&selector.kind).is_none() => true,
-                    Some(selector) => {
-                        !directory.with_rules_at(&ending.login, selector, event.accepted_at).await?.is_own(event)
-                    }
-                    None if ending.arguments == "{}" => true,
-                    // Its filters are younger than the event, or nothing says what they meant.
-                    None => {
-                        is_complete = false;
-                        false
-                    }
-                };
+            let is_match = match kind.and_then(|kind| Selector::stored_for(kind, &ending.workspace, &ending.arguments))
+            {
+                Some(selector) if !selector.covers(event) => false,
+                Some(selector) if event.actors(&selector.kind).is_none() => true,
+                Some(selector) => {
+                    !directory.with_rules_at(&ending.login, selector, event.accepted_at).await?.is_own(event)
+                }
+                None if ending.arguments == "{}" => true,
+                // Its filters are younger than the event, or nothing says what they meant.
+                None => {
+                    is_complete = false;
+                    false
+                }
+            };
             ids.extend(is_match.then_some(ending.id));
         }
         match endings.get(SEARCHED.1 - 1).filter(|last| last.at >= event.accepted_at) {

@@ -142,17 +142,18 @@ impl Owner {
             let login = self.shared.directory.login(&record.login).await?;
             let catalog = self.catalogs.for_selectors.load_full();
             let judgement = judge(&record, login.as_ref(), &catalog, occasion, Moment::now());
-            let (new, cause) = match judgement {
+            let (restart, cause) = match judgement {
                 Judgement::Run(selector) => return Ok((Some(Live::new(record, selector)), ended)),
                 Judgement::Restart(status, cause) => {
-                    let last = self.shared.state.saved(id).await?.and_then(|saved| saved.progress);
-                    (Some(record.restarted(status, self.shared.reader.log.bounds().await?.head, last.as_ref())), cause)
+                    (Some((status, self.shared.reader.log.bounds().await?.head)), cause)
                 }
                 Judgement::Remove(cause) => (None, cause),
             };
+            let saved = self.shared.state.saved(id).await?;
+            let last = saved.as_ref().and_then(|saved| saved.progress.as_ref());
+            let new = restart.map(|(status, start)| record.restarted(status, start, last));
             let has_ended = record.takes_room() && !new.as_ref().is_some_and(|new| new.takes_room());
             let write = SubscriptionWrite { id, old: Some(record.revision), new, limit: u64::MAX };
-            let saved = self.shared.state.saved(id).await?;
             if self.shared.state.write_subscription(write).await? != Written::Done {
                 continue;
             }

@@ -17,6 +17,7 @@ pub use self::records::tag;
 pub use self::take::{Settlement, Taken};
 use super::background::change_all;
 use super::commands::{Command, Reply};
+use super::endings::remove_where;
 use super::streams::Streams;
 use crate::model::cursor::Position;
 use crate::model::listener::{FormerListener, Listener, SetAside, operators};
@@ -175,12 +176,7 @@ impl Listeners {
             after = last.id.clone();
         }
         let trimmed = self.streams.shared.reader.log.bounds().await?.trimmed;
-        let mut after = String::new();
-        while let events @ [.., last] = &self.directory().list::<SetAside>(&[], &after, SWEPT_AT_ONCE).await?[..] {
-            self.forget(events.iter().filter(|event| event.position <= trimmed).cloned().collect()).await?;
-            after = last.id.clone();
-        }
-        Ok(())
+        remove_where(self.directory(), |_, event: &SetAside| event.position <= trimmed).await
     }
 
     /// The selectors of one request, whose token may reach less far than the stored login.
